@@ -1,0 +1,1 @@
+"""Tensors to a Result. Knows no model and no file."""

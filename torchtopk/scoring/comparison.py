@@ -1,0 +1,104 @@
+"""A paired comparison of two results on the same samples."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .result import Result
+from .statistics import Z95
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How b differs from a. `fixed` and `broken` hold a's `samples.index`."""
+
+    k: int
+    count: int
+    a: float
+    b: float
+    difference: float  # b - a
+    interval: tuple[float, float]  # 95%, of the difference
+    p_value: float  # exact two-sided McNemar test
+    trivial: bool
+    fixed: tuple[int, ...] = field(repr=False)  # wrong in a, right in b
+    broken: tuple[int, ...] = field(repr=False)  # right in a, wrong in b
+
+    def __str__(self) -> str:
+        low, high = self.interval
+        if self.p_value < 0.05:
+            verdict = f"B is {'better' if self.difference > 0 else 'worse'} than A: this is unlikely to be noise"
+        else:
+            verdict = "This difference could be noise"
+        p = f"= {self.p_value:.2g}" if self.p_value >= 1e-4 else "< 0.0001"
+        return (
+            f"top-{self.k}{' (trivial)' * self.trivial} on {self.count:,} samples: A {self.a:.2%}, B {self.b:.2%}\n"
+            f"B - A: {100 * self.difference:+.2f} points (95% interval {100 * low:+.2f} to {100 * high:+.2f})\n"
+            f"B fixes {len(self.fixed):,} of A's mistakes and makes {len(self.broken):,} new ones.\n"
+            f"{verdict} (exact McNemar p {p})."
+        )
+
+
+def compare(a: Result, b: Result, k: int = 1) -> Comparison:
+    """Compare top-k accuracy sample by sample: `print(compare(before, after))`.
+
+    Samples are paired by file path where both results have paths, else by dataset index; never by row.
+    """
+    by_path = a.paths is not None and b.paths is not None
+    (ids, rows_a), (other_ids, rows_b) = _identities(a, by_path), _identities(b, by_path)
+    if not np.array_equal(ids, other_ids):
+        raise ValueError(
+            f"the results come from different data: they hold {a.count:,} and {b.count:,} samples, "
+            f"and sample {np.setxor1d(ids, other_ids)[0]} is in only one"
+        )
+    if a.label_sets != b.label_sets:
+        raise ValueError("the results come from different data: only one is scored against sets of labels")
+    changed = (a.samples.target[rows_a] != b.samples.target[rows_b]).numpy()
+    if changed.any() and not a.label_sets:
+        raise ValueError(
+            f"the results come from different data: {changed.sum():,} samples have different true classes, "
+            f"such as sample {ids[changed][0]}"
+        )
+    hit_a, hit_b, index = a.hits(k)[rows_a], b.hits(k)[rows_b], a.samples.index[rows_a]
+    fixed, broken = tuple(index[hit_b & ~hit_a].tolist()), tuple(index[hit_a & ~hit_b].tolist())
+    return Comparison(
+        k=k,
+        count=a.count,
+        a=int(hit_a.sum()) / a.count,
+        b=int(hit_b.sum()) / a.count,
+        difference=(len(fixed) - len(broken)) / a.count,
+        interval=_paired_interval(len(fixed), len(broken), a.count),
+        p_value=_mcnemar(len(fixed), len(broken)),
+        trivial=k >= min(a.num_classes, b.num_classes),
+        fixed=fixed,
+        broken=broken,
+    )
+
+
+def _identities(result: Result, by_path: bool) -> tuple[NDArray[np.generic], torch.Tensor]:
+    """The samples' identities in sorted order, and the row of each."""
+    ids = result.samples.index.numpy()
+    if ids.min() < 0:
+        raise ValueError("cannot pair the samples: a result's rows could not be traced to its dataset (index -1)")
+    if by_path and result.paths is not None:
+        ids = np.array([result.paths[index] for index in ids.tolist()])
+    unique, rows, counts = np.unique(ids, return_index=True, return_counts=True)
+    if len(unique) < len(ids):
+        raise ValueError(f"cannot pair the samples: sample {unique[counts > 1][0]} is in one result more than once")
+    return unique, torch.from_numpy(rows)
+
+
+def _paired_interval(fixed: int, broken: int, count: int) -> tuple[float, float]:
+    """A Wald interval after adding one sample of each changed kind, which keeps it sound for small counts."""
+    up, down = (fixed + 1) / (count + 2), (broken + 1) / (count + 2)
+    half = Z95 * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    return max(-1.0, up - down - half), min(1.0, up - down + half)
+
+
+def _mcnemar(fixed: int, broken: int) -> float:
+    changed = fixed + broken
+    tail = torch.arange(min(fixed, broken) + 1, dtype=torch.float64)
+    log_ways = math.lgamma(changed + 1) - (tail + 1).lgamma() - (changed - tail + 1).lgamma()
+    return 1.0 if abs(fixed - broken) <= 1 else 2 * math.exp(log_ways.logsumexp(0).item() - changed * math.log(2))

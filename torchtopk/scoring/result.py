@@ -1,0 +1,150 @@
+"""The outcome of a pass."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from . import statistics
+from .inputs import positive
+from .samples import Samples
+
+JSON_FORMAT = 1
+
+
+class Accuracy(dict[int, float]):
+    """k → the fraction of hits. Read-only."""
+
+    def __missing__(self, k: int) -> NoReturn:
+        raise KeyError(f"top-{k!r} was not asked for; this result has k={tuple(self)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Accuracy, (dict(self),)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a Result cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The figures of one pass, and the samples that they come from."""
+
+    samples: Samples
+    k: tuple[int, ...]
+    num_classes: int
+    outputs: str  # "logits", "log_probs" or "probs"
+    ignored: int = 0  # samples whose label is ignore_index
+    left_out: int = 0  # samples that drop_last or max_batches kept from the model
+    rank: int | None = None  # set where the result covers only this rank, of several
+    label_sets: bool = False  # scored against sets of labels, where loss has no meaning
+    paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for an ImageSet
+
+    @property
+    def count(self) -> int:
+        return len(self.samples)
+
+    @cached_property
+    def accuracy(self) -> Mapping[int, float]:
+        return Accuracy({k: int(self.samples.hits(k).sum()) / self.count for k in self.k})
+
+    @cached_property
+    def loss(self) -> float:
+        """The mean negative log-likelihood."""
+        return float(self.samples.loss.numpy().mean())  # NumPy's sum does not depend on the number of threads
+
+    @cached_property
+    def invalid(self) -> int:
+        """The number of samples whose outputs hold NaN or +inf."""
+        return int(self.samples.probabilities[:, 0].isnan().sum())
+
+    @property
+    def trivial(self) -> tuple[int, ...]:
+        """Those k that take in every class."""
+        return tuple(k for k in self.k if k >= self.num_classes)
+
+    def hits(self, k: int = 1) -> Tensor:
+        """A bool tensor: for each row of `samples`, whether its true class is among its k best."""
+        if min(positive("k", k), self.num_classes) > self.samples.classes.shape[1]:
+            raise ValueError(f"top-{k} is unknown: this result keeps each sample's {self.k[-1]} best classes")
+        return self.samples.hits(k)
+
+    def interval(self, k: int = 1) -> tuple[float, float]:
+        """The 95% Wilson interval of top-k accuracy."""
+        return statistics.wilson(int(self.hits(k).sum()), self.count)
+
+    def per_class(self) -> statistics.PerClass:
+        """A row for each class: support, top-k, precision, recall and F1. `.mean` is over the classes present."""
+        return statistics.per_class(self.samples, self.k, self.num_classes)
+
+    def confusions(self, most: int | None = None) -> list[dict[str, Any]]:
+        """The (true, predicted) pairs among the top-1 mistakes, commonest first."""
+        return statistics.confusions(self.samples, self.num_classes, most)
+
+    def calibration(self, bins: int = 15) -> statistics.Calibration:
+        """A row for each bin of confidence. `.error` is the expected calibration error."""
+        return statistics.calibration(self.samples, positive("bins", bins))
+
+    def with_label_sets(self, label_sets: Sequence[Iterable[int]]) -> "Result":
+        """Score again, where `label_sets[i]` holds every acceptable class of dataset item i, as in ImageNet-ReaL.
+
+        A sample with an empty set is left out. The loss of the new result is NaN.
+        """
+        samples = statistics.relabel(self.samples, label_sets, self.num_classes)
+        return replace(self, samples=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
+
+    def metrics(self, prefix: str = "") -> dict[str, float]:
+        """Flat figures for a logger: `wandb.log(result.metrics("val/"), step=step)`."""
+        return {f"{prefix}loss": self.loss} | {f"{prefix}top{k}": value for k, value in self.accuracy.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures as strict JSON values: a loss that is NaN or infinite is None."""
+        return {
+            "format": JSON_FORMAT,
+            "count": self.count,
+            "loss": self.loss if math.isfinite(self.loss) else None,
+            "accuracy": {str(k): value for k, value in self.accuracy.items()},
+            "interval": {str(k): list(self.interval(k)) for k in self.k},
+            "trivial": list(self.trivial),
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+        }
+
+    def coverage(self) -> str:
+        """The number of samples as it is shown, with whatever else a reader of the figures should know."""
+        counts = {"invalid (NaN or +inf)": self.invalid, "ignored": self.ignored, "left out": self.left_out}
+        remarks = [f"{self.count:,} sample{'s' * (self.count != 1)}"]
+        remarks += [f"{count:,} {name}" for name, count in counts.items() if count]
+        if self.label_sets:
+            remarks.append("any acceptable label counts")
+        if self.rank is not None:
+            remarks.append(f"rank {self.rank}'s data only")
+        return ", ".join(remarks)
+
+    def span(self, k: int) -> str:
+        """The interval of top-k accuracy as it is shown."""
+        return "{:.2%} to {:.2%}".format(*self.interval(k))
+
+    def percent(self, k: int) -> str:
+        """Top-k accuracy as it is shown."""
+        return f"{self.accuracy[k]:.2%}" + " (trivial)" * (k in self.trivial)
+
+    def __str__(self) -> str:
+        figures = [f"top-{k} {self.percent(k)}" for k in self.k] + [f"loss {self.loss:.4f}"] * (not self.label_sets)
+        return "  ".join([*figures, self.coverage()])
+
+    def __repr__(self) -> str:
+        return f"<Result {self}>"
+
+    def _repr_html_(self) -> str:
+        rows = [(f"top-{k}", self.percent(k), self.span(k)) for k in self.k]
+        rows += [("loss", f"{self.loss:.4f}", "")] * (not self.label_sets)
+        body = "".join("<tr><th>{}</th><td>{}</td><td>{}</td></tr>".format(*row) for row in rows)
+        head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
+        return f"<table><caption>{self.coverage()}</caption>{head}{body}</table>"
+
+
+_PLAIN_FIELDS = ("num_classes", "outputs", "invalid", "ignored", "left_out", "rank", "label_sets")

@@ -1,0 +1,35 @@
+"""The table that every figure is computed from."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """The best classes of each input, in order. Class -1 marks a masked class, or a row with NaN or +inf."""
+
+    index: Tensor
+    classes: Tensor
+    probabilities: Tensor
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """One row a sample, on the CPU: 104 bytes each at the default k."""
+
+    index: Tensor  # int64: the place in the dataset, or -1 where rows cannot be traced to it
+    target: Tensor  # int64
+    loss: Tensor  # float64
+    classes: Tensor  # int32, (samples, max k): as in Predictions
+    probabilities: Tensor  # float32, (samples, max k)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def hits(self, k: int) -> Tensor:
+        """For each sample, whether its true class is among its k best."""
+        return (self.classes[:, :k] == self.target[:, None]).any(1)

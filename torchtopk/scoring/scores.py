@@ -1,0 +1,103 @@
+"""What is kept of a model's outputs, and how losses and probabilities follow from it.
+
+The kind of output (logits, log-probabilities or probabilities) is decided only once every row has been seen, so
+the answer does not depend on the first batch and no device is waited for. Each row keeps enough for all three.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .ranking import best_classes, can_read
+
+KINDS = ("logits", "log_probs", "probs")
+_CACHE_BLOCK = 1 << 20  # scores normalised at a time on the CPU
+_SUM_TOLERANCE = 0.01  # how far from 1 probabilities may sum; bfloat16 rounding alone gives 0.004
+
+
+class Scores(NamedTuple):
+    """One row a sample."""
+
+    target: Tensor
+    classes: Tensor  # the best classes, in order
+    values: Tensor  # their raw outputs
+    true: Tensor  # the raw output of the true class
+    spread: Tensor  # log(sum(exp(outputs - best output)))
+    not_log_probs: Tensor  # whether this row rules that kind out
+    not_probs: Tensor
+
+    @staticmethod
+    def join(parts: Sequence["Scores"]) -> "Scores":
+        return Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+    def take(self, rows: Tensor) -> "Scores":
+        return Scores(*(column[rows] for column in self))
+
+    def cpu(self) -> "Scores":
+        return Scores(*(column.cpu() for column in self))
+
+    @property
+    def invalid(self) -> Tensor:
+        """Rows that hold NaN or +inf."""
+        return ~(self.values[:, 0] < math.inf)
+
+    def ranked(self) -> Tensor:
+        """The best classes, with -1 in place of a masked class and throughout an invalid row."""
+        return self.classes.masked_fill((self.values == -math.inf) | self.invalid[:, None], -1)
+
+    def losses(self, kind: str) -> Tensor:
+        loss = 0.0 - self._log_probabilities(self.true[:, None], kind)[:, 0]
+        return loss.masked_fill(self.invalid, math.nan)
+
+    def probabilities(self, kind: str) -> Tensor:
+        found = self.values.clamp(min=0) if kind == "probs" else self._log_probabilities(self.values, kind).exp()
+        return found.masked_fill(self.invalid[:, None], math.nan)
+
+    def _log_probabilities(self, values: Tensor, kind: str) -> Tensor:
+        if kind == "probs":
+            return values.clamp(min=0).log()
+        if kind == "log_probs":
+            return values
+        return (values - self.values[:, :1] - self.spread[:, None]).masked_fill(values == -math.inf, -math.inf)
+
+
+def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scores:
+    """Reduce float32 or float64 outputs, which the model gave as `source`, to their Scores."""
+    width = outputs.shape[1]
+    values, classes = best_classes(outputs, min(k, width))
+    best, spread = values[:, 0], _spread(outputs, values[:, :1], classes[:, :1])
+    witness = best.isfinite()
+    tolerance = 0.03 if source in (torch.float16, torch.bfloat16) else 1e-4
+    not_log_probs = witness & ((best + spread).abs() > tolerance)
+    not_probs = witness & ((best <= 0) | (best > 1 + _SUM_TOLERANCE))
+    if not (can_read(outputs) and (not_probs == witness).all()):
+        not_probs = witness & ~are_probabilities(outputs)
+    true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0]
+    return Scores(targets, classes.int(), values, true, spread, not_log_probs, not_probs)
+
+
+def _spread(outputs: Tensor, best: Tensor, best_class: Tensor) -> Tensor:
+    rows, width = outputs.shape
+    if width < 32:  # log_softmax does not vectorise rows this short
+        return (outputs - best).exp_().sum(1).log_()
+    step = max(2, _CACHE_BLOCK // width) if outputs.is_cpu else rows
+    blocks = zip(outputs.split(step), best_class.split(step), strict=True)
+    return -torch.cat([block.log_softmax(1).gather(1, column) for block, column in blocks])[:, 0]
+
+
+def are_probabilities(outputs: Tensor) -> Tensor:
+    """For each row, whether it is non-negative and sums to 1, masked classes aside."""
+    unmasked = outputs.nan_to_num(neginf=0.0)
+    return (unmasked.amin(1) >= 0) & ((unmasked.sum(1) - 1).abs() <= _SUM_TOLERANCE)
+
+
+def recognise(setting: str, not_log_probs: bool, not_probs: bool) -> str:
+    """The kind of outputs: the one that was set, else the one that no row rules out."""
+    if setting != "auto":
+        return setting
+    if not_log_probs == not_probs:
+        return "logits"
+    return "probs" if not_log_probs else "log_probs"

@@ -1,0 +1,107 @@
+"""Statistics of one table of samples. A table is a list of dicts, which `pandas.DataFrame` takes as it is."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .samples import Samples
+
+Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
+
+
+class PerClass(list[dict[str, Any]]):
+    """A row for each class. A class with no samples has None for every figure, and no part in `mean`."""
+
+    mean: dict[str, float]
+
+
+class Calibration(list[dict[str, Any]]):
+    """A row for each bin. `error` is the mean over samples of their bin's |accuracy - confidence|."""
+
+    error: float
+
+
+def wilson(hits: int, count: int) -> tuple[float, float]:
+    centre = hits + Z95**2 / 2
+    half = Z95 * math.sqrt(hits * (count - hits) / count + Z95**2 / 4)
+    scale = count + Z95**2
+    return (centre - half) / scale if hits else 0.0, (centre + half) / scale if hits < count else 1.0
+
+
+def per_class(samples: Samples, ks: Sequence[int], width: int) -> PerClass:
+    target, guess = samples.target.numpy(), samples.classes[:, 0].numpy()
+    support = np.bincount(target, minlength=width)
+    predicted = np.bincount(guess[guess >= 0], minlength=width)
+    hits = {k: np.bincount(target[samples.hits(k).numpy()], minlength=width) for k in {1, *ks}}
+    columns = {f"top{k}": hits[k] / support.clip(min=1) for k in ks} | {
+        "precision": hits[1] / predicted.clip(min=1),
+        "recall": hits[1] / support.clip(min=1),
+        "f1": 2 * hits[1] / (support + predicted).clip(min=1),
+    }
+    undefined = dict.fromkeys(columns)
+    rows = zip(support.tolist(), np.stack(list(columns.values()), 1).tolist(), strict=True)
+    table = PerClass(
+        {"class": index, "support": count, **(dict(zip(columns, figures, strict=True)) if count else undefined)}
+        for index, (count, figures) in enumerate(rows)
+    )
+    table.mean = {name: float(column[support > 0].mean()) for name, column in columns.items()}
+    return table
+
+
+def confusions(samples: Samples, width: int, most: int | None) -> list[dict[str, Any]]:
+    target, guess = samples.target.numpy(), samples.classes[:, 0].numpy()
+    wrong = (guess != target) & (guess >= 0)
+    pairs, counts = np.unique(target[wrong] * width + guess[wrong], return_counts=True)
+    order = np.argsort(-counts, kind="stable")[:most]
+    true, predicted = np.divmod(pairs[order], width)
+    share = counts[order] / np.bincount(target)[true]
+    return [
+        {"true": t, "predicted": p, "count": c, "share": s}
+        for t, p, c, s in zip(true.tolist(), predicted.tolist(), counts[order].tolist(), share.tolist(), strict=True)
+    ]
+
+
+def calibration(samples: Samples, bins: int) -> Calibration:
+    """Bins are [low, high), and the last includes 1. Samples with no prediction are left out."""
+    valid = samples.classes[:, 0] >= 0
+    confidence = samples.probabilities[valid, 0].double().numpy()
+    which = (confidence * bins).astype(np.int64).clip(max=bins - 1)
+    counts = np.bincount(which, minlength=bins).tolist()
+    claimed = np.bincount(which, confidence, bins)
+    right = np.bincount(which, samples.hits(1)[valid].numpy(), bins)
+    table = Calibration(
+        {
+            "low": i / bins,
+            "high": (i + 1) / bins,
+            "count": count,
+            "confidence": float(claimed[i]) / count if count else None,
+            "accuracy": float(right[i]) / count if count else None,
+        }
+        for i, count in enumerate(counts)
+    )
+    table.error = float(np.abs(right - claimed).sum()) / len(confidence) if len(confidence) else math.nan
+    return table
+
+
+def relabel(samples: Samples, label_sets: Sequence[Iterable[int]], width: int) -> Samples:
+    """Give each sample the acceptable label that it ranked best, so that a hit on any of them is a hit."""
+    index = samples.index.tolist()
+    if min(index) < 0 or max(index) >= len(label_sets):
+        raise ValueError(
+            f"expected a label set for each dataset index from {min(index)} to {max(index)}, got {len(label_sets)} sets"
+        )
+    rows, targets = [], []
+    for row, (place, ranked) in enumerate(zip(index, samples.classes.tolist(), strict=True)):
+        if accepted := sorted(map(int, label_sets[place])):
+            if accepted[0] < 0 or accepted[-1] >= width:
+                raise ValueError(f"label set {place} is {accepted}, but the classes are 0 to {width - 1}")
+            rows.append(row)
+            targets.append(next((guess for guess in ranked if guess in accepted), accepted[0]))
+    if not rows:
+        raise ValueError("there are no samples to score: every label set is empty")
+    kept = torch.tensor(rows)
+    loss = torch.full((len(rows),), math.nan, dtype=torch.float64)
+    return Samples(samples.index[kept], torch.tensor(targets), loss, samples.classes[kept], samples.probabilities[kept])
