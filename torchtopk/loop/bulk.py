@@ -1,0 +1,104 @@
+"""Reads datasets that are arrays underneath many samples at a time, with the very values a DataLoader gives.
+
+Only exact types are trusted: a subclass, an unknown transform or a custom collate takes the ordinary path.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from .loaders import Loader, is_plain
+
+Fetch = Callable[[Tensor], list[Tensor]]  # indices → the columns of those samples
+_CHUNK_BYTES = 1 << 20  # transformed at a time, to stay in the cache
+
+
+def read(loader: Loader, batches: Sequence[Any]) -> Iterator[list[Tensor]] | None:
+    """The loader's batches for these lists of indices, or None where that cannot be proved."""
+    if not is_plain(loader) or loader.collate_fn is not default_collate or loader.batch_sampler is None:
+        return None
+    if not batches or not all(map(len, batches)) or (loader.num_workers and loader.worker_init_fn):
+        return None
+    if (fetch := _fetcher(loader.dataset)) is None:
+        return None
+    # The types say that the two are equal. One sample guards against a patched class or a hook.
+    first = batches[0][0]
+    expected, got = default_collate([loader.dataset[first]]), fetch(torch.tensor([first]))
+    if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(expected, got, strict=True)):
+        return None
+    rows = _CHUNK_BYTES // max(1, sum(column.nbytes for column in got))
+    return _sliced(fetch, batches, max(1, rows // len(batches[0])))
+
+
+def _sliced(fetch: Fetch, batches: Sequence[Any], step: int) -> Iterator[list[Tensor]]:
+    for start in range(0, len(batches), step):
+        chunk = batches[start : start + step]
+        sizes = [len(batch) for batch in chunk]
+        columns = fetch(torch.from_numpy(np.fromiter(chain.from_iterable(chunk), np.int64)))
+        yield from map(list, zip(*(column.split(sizes) for column in columns), strict=True))
+
+
+def _fetcher(dataset: Any) -> Fetch | None:
+    kind = type(dataset)
+    if kind is Subset:
+        inner = _fetcher(dataset.dataset)
+        if inner is None:
+            return None
+        places = torch.from_numpy(np.array(dataset.indices, dtype=np.int64))
+        return lambda index: inner(places[index])
+    if kind is TensorDataset:
+        if any(type(one) is not Tensor or one.layout != torch.strided or not one.is_cpu for one in dataset.tensors):
+            return None
+        return lambda index: [_rows(one, index).contiguous() for one in dataset.tensors]
+    return _image_fetcher(dataset) if "torchvision" in sys.modules else None
+
+
+def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+    return tensor.index_select(0, index.where(index >= 0, index + len(tensor)))
+
+
+def _image_fetcher(dataset: Any) -> Fetch | None:
+    from torchvision import datasets
+
+    grey = type(dataset) in (datasets.MNIST, datasets.FashionMNIST, datasets.KMNIST, datasets.EMNIST)
+    colour = type(dataset) in (datasets.CIFAR10, datasets.CIFAR100)
+    if not (grey or colour) or dataset.target_transform is not None:
+        return None
+    steps = _pointwise(dataset.transform)
+    pixels, targets = torch.as_tensor(dataset.data), torch.as_tensor(dataset.targets)
+    if steps is None or pixels.dtype != torch.uint8 or pixels.ndim != (3 if grey else 4) or not pixels.is_cpu:
+        return None
+
+    def fetch(index: Tensor) -> list[Tensor]:
+        images = _rows(pixels, index)
+        images = images[:, None] if grey else images.permute(0, 3, 1, 2).contiguous()
+        for step in steps:
+            images = step(images)
+        return [images, _rows(targets, index)]
+
+    return fetch
+
+
+def _pointwise(transform: Any) -> list[Callable[[Tensor], Tensor]] | None:
+    """The transform as steps on a uint8 batch, if it makes a tensor and then treats each pixel alone."""
+    from torchvision import transforms as v1
+    from torchvision.transforms import v2
+
+    def flatten(step: Any) -> list[Any]:
+        nested = type(step) in (v1.Compose, v2.Compose)
+        return [leaf for inner in step.transforms for leaf in flatten(inner)] if nested else [step]
+
+    first, *rest = flatten(transform) or [None]
+    known = v1.Normalize, v1.ConvertImageDtype, v2.Normalize, v2.ToDtype, v2.ConvertImageDtype, v2.ToPureTensor
+    # A dtype for each type of tensor would tell our plain batch from the dataset's Image.
+    if any(type(step) not in known or isinstance(getattr(step, "dtype", None), dict) for step in rest):
+        return None
+    if type(first) in (v1.ToTensor, v2.ToTensor):
+        return [lambda images: images.to(torch.get_default_dtype()).div_(255), *rest]
+    return rest if type(first) in (v1.PILToTensor, v2.PILToTensor, v2.ToImage) else None

@@ -1,0 +1,114 @@
+"""`fast=True`: a quicker copy of the model, and batches of the size that suits the CPU's cache.
+
+The copy is made from the current weights each pass, and used only if it agrees with the model on the first batch.
+"""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .batches import Forward, is_pair, map_leaves
+from .wrappers import is_compiled, is_sharded, unwrap
+
+_INPUT_NUMBERS = 1_250_000  # a forward's worth on the CPU: eight 224-pixel images
+_MOST_ROWS = 512
+
+
+def speed_up(
+    model: nn.Module, batches: Iterator[Any], run: Forward, may_regroup: bool
+) -> tuple[nn.Module, Iterator[Any]]:
+    """The model to run and the batches to run it on: the given ones, if nothing quicker gives the same outputs."""
+    if any(is_sharded(one) or is_compiled(one) or isinstance(one, nn.DataParallel) for one in model.modules()):
+        return model, batches
+    first = next(batches, None)
+    if first is None:
+        return model, batches
+    batches = chain([first], batches)
+    rows = _best_rows(first) if may_regroup else None
+    trial = check = first
+    if rows:
+        # Among other neighbours, which shows up a model whose outputs depend on the rest of the batch.
+        trial = [column[: max(2, min(rows // 2, 16))] for column in first]
+        check = [torch.cat([column[:-1] if len(column) > 1 else column, column[:1] * 0]) for column in trial]
+    expected = run(model, map_leaves(_fresh, trial))[0]
+    shared = max(1, len(expected) - 1) if rows else len(expected)
+    for fold in (True, False):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                quick = _quick_copy(unwrap(model), fold)
+                if _agree(run(quick, map_leaves(_fresh, check))[0][:shared], expected[:shared]):
+                    return quick, _regroup(batches, rows) if rows else batches
+        except Exception:  # any model may resist copying, tracing or the new layout; the plain one is always right
+            continue
+    return model, batches
+
+
+def _fresh(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _agree(got: Tensor, expected: Tensor) -> bool:
+    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+    return got.shape == expected.shape and torch.allclose(got, expected, rtol=0, atol=1e-4 * scale)
+
+
+def _quick_copy(model: nn.Module, fold: bool) -> nn.Module:
+    """Convolutions in channels-last layout, with their BatchNorms folded in. Other weights are shared."""
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    if not convolutions:
+        return model
+    quick = copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if weight.ndim != 4})
+    if fold and any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        from torch.fx.experimental.optimization import fuse
+
+        quick = fuse(quick, inplace=True)
+    for module in quick.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return quick
+
+
+def _stackable(batch: Any) -> bool:
+    return (
+        is_pair(batch)
+        and all(isinstance(column, Tensor) and column.ndim and column.layout == torch.strided for column in batch)
+        and len(batch[0]) == len(batch[1]) > 0
+    )
+
+
+def _best_rows(batch: Any) -> int | None:
+    if not (_stackable(batch) and batch[0].is_floating_point()):
+        return None
+    return max(1, min(_MOST_ROWS, _INPUT_NUMBERS // batch[0][0].numel()))
+
+
+def _regroup(batches: Iterator[Any], rows: int) -> Iterator[Any]:
+    """The same samples in the same order, `rows` at a time wherever neighbouring batches are alike."""
+    group: list[Tensor] = []
+    form, filled = None, 0
+    for batch in batches:
+        next_form = [(column.shape[1:], column.dtype) for column in batch] if _stackable(batch) else None
+        if filled and next_form != form:
+            yield [column[:filled] for column in group]
+            filled = 0
+        form = next_form
+        if form is None:
+            yield batch
+            continue
+        start = 0
+        while start < len(batch[0]):
+            group = group if filled else [column.new_empty(rows, *column.shape[1:]) for column in batch]
+            count = min(rows - filled, len(batch[0]) - start)
+            for into, column in zip(group, batch, strict=True):
+                into[filled : filled + count] = column[start : start + count]
+            start, filled = start + count, (filled + count) % rows
+            if not filled:
+                yield group
+    if filled:
+        yield [column[:filled] for column in group]
