@@ -1,0 +1,181 @@
+"""Loads any trainer's weights into a model, strictly."""
+
+import re
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from .classes import read_classes
+from .text import some
+from .unpickle import TRUST, Inert, open_file
+
+_WRAPPERS = ("module", "_orig_mod")
+_PREFERRED = ("", "state_dict", "model_state_dict", "model", "net")
+_NOT_THE_MODEL = re.compile(r"n_averaged$|[^.]*(loss|criterion|metric|acc)[^.]*\.", re.IGNORECASE)
+Weights = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What `load_checkpoint` found and chose."""
+
+    path: str
+    key: str  # the set of weights that was used; "" where the file is nothing else
+    others: tuple[str, ...]  # further sets that fit the model: pass one as `key`
+    arch: str | None
+    classes: list[str] | None
+    metadata: dict[str, Any]  # the file's entries that hold no tensors, such as `epoch`
+
+    def __str__(self) -> str:
+        choices = f"; it also holds {', '.join(self.others)}: choose with --key or key=" if self.others else ""
+        return self.path + (f" [{self.key}]" if self.key else "") + choices
+
+
+def load_checkpoint(
+    model: nn.Module, path: str | PathLike[str], *, key: str | None = None, trust: bool = False
+) -> Loaded:
+    """Set every weight of the model from a file, or raise: `print(load_checkpoint(model, "best.pt"))`.
+
+    Args:
+        key: Which set of weights to use, where the file has several. By default the main one, not an average.
+        trust: Unpickle anything, as whole pickled modules need. This lets the file run code.
+    """
+    return Checkpoint(path, trust).load_into(model, key)
+
+
+class Checkpoint:
+    """An opened file."""
+
+    def __init__(self, path: str | PathLike[str], trust: bool = False) -> None:
+        self.path = Path(path)
+        contents = open_file(self.path, trust)
+        self._sets = dict(_weight_sets(contents, ""))
+        entries = dict(contents) if isinstance(contents, Mapping) else {"": contents}
+        self.module = next((one for one in entries.values() if isinstance(one, nn.Module)), None)
+        if not any(len(weights) > 1 for weights in self._sets.values()) and any(map(_is_module, entries.values())):
+            raise ValueError(f"{path} holds a whole pickled module, where a state_dict is safe. {TRUST}")
+        if not self._sets:
+            raise ValueError(f"{path} holds no weights; its entries are {some(entries, 8)}")
+        # Tensors are mapped from the file, which training may overwrite, so none is handed on.
+        self.metadata = {name: value for name, value in entries.items() if not _holds_tensor(value)}
+        self.arch: str | None = arch if isinstance(arch := entries.get("arch"), str) else None
+
+    @property
+    def classes(self) -> list[str] | None:
+        names = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label")
+        listed = (self.metadata.get(name) for name in names)
+        found = next((one for one in listed if isinstance(one, Sized) and not isinstance(one, str) and len(one)), None)
+        return None if found is None else read_classes(found)
+
+    def load_into(self, model: nn.Module, key: str | None = None, *, fit_head: bool = False) -> Loaded:
+        """With `fit_head`, the model's last layer first takes the size that it has in the file."""
+        names = _by_plain_name(model.state_dict())
+        candidates = self._candidates(set(names))
+        complete = [name for name, weights in candidates.items() if not _missing(model, names, weights)]
+        if key is not None and key not in candidates:
+            raise ValueError(
+                f"{self.path} has no weights under {key!r}; choose among {some(complete or candidates, 8)}"
+            )
+        if key is None:
+            key = complete[0] if complete else max(candidates, key=lambda one: len(names.keys() & candidates[one]))
+        weights = candidates[key]
+        if fit_head:
+            _fit_head(model, {names[name]: value for name, value in weights.items() if name in names})
+
+        state, parameters = model.state_dict(), dict(model.named_parameters())
+        faults = {
+            "the file lacks": _missing(model, names, weights),
+            "the model lacks": [name for name in weights if name not in names and not _NOT_THE_MODEL.match(name)],
+            "shapes differ for": [
+                f"{own}: {tuple(weights[name].shape)} in the file, {tuple(state[own].shape)} in the model"
+                for name, own in names.items()
+                if own in parameters and name in weights and not is_lazy(state[own])
+                if weights[name].shape != state[own].shape
+            ],
+        }
+        if found := [f"{fault} {some(examples, 10)}" for fault, examples in faults.items() if examples]:
+            raise ValueError(f"{self.path} does not fit the model: " + "; ".join(found))
+        state.update({own: weights[name] for name, own in names.items() if name in weights})
+        classes = self.classes
+        model.load_state_dict(state)
+        others = tuple(name for name in complete if name != key)
+        return Loaded(str(self.path), key, others, self.arch, classes, self.metadata)
+
+    def has(self, prefix: str) -> bool:
+        return any(prefix in name for weights in self._sets.values() for name in weights)
+
+    def _candidates(self, wanted: set[str]) -> dict[str, Weights]:
+        """Each set of weights, cut at each prefix under which the model's names appear. The likeliest first."""
+        candidates: dict[str, Weights] = {}
+        for where, saved in self._sets.items():
+            weights = {name: saved[own] for name, own in _by_plain_name(saved).items()}
+            splits = ((name, cut) for name in weights for cut in (0, *(dot.end() for dot in re.finditer(r"\.", name))))
+            prefixes = dict.fromkeys(name[:cut] for name, cut in splits if name[cut:] in wanted) or [""]
+            for prefix in prefixes:
+                label = where if len(prefixes) == 1 or not prefix else f"{where}:{prefix[:-1]}".lstrip(":")
+                candidates[label] = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
+        return dict(sorted(candidates.items(), key=lambda item: _unlikeliness(item[0])))
+
+
+def _unlikeliness(label: str) -> tuple[bool, bool, bool]:
+    averaged = re.search(r"(?<![a-z])(ema|swa|teacher)|averag", label.lower())
+    return bool(averaged), label.partition(":")[0] not in _PREFERRED, ":" in label
+
+
+def _weight_sets(contents: Any, where: str, depth: int = 3) -> Iterator[tuple[str, Weights]]:
+    if isinstance(contents, nn.Module):
+        contents = contents.state_dict()
+    if not isinstance(contents, Mapping):
+        return
+    named = {name: value for name, value in contents.items() if isinstance(name, str)}
+    if weights := {k: v for k, v in named.items() if isinstance(v, Tensor) or k.endswith("_extra_state")}:
+        yield where, weights
+    for name, value in named.items() if depth else ():
+        yield from _weight_sets(value, f"{where}.{name}".lstrip("."), depth - 1)
+
+
+def _holds_tensor(value: Any, depth: int = 8) -> bool:
+    if isinstance(value, Tensor | nn.Module):
+        return True
+    inner = getattr(value, "__dict__", {}) if not isinstance(value, Mapping | list | tuple) else value
+    items = inner.values() if isinstance(inner, Mapping) else inner
+    return depth > 0 and any(
+        _holds_tensor(item, depth - 1) for item in items if not isinstance(item, str | int | float)
+    )
+
+
+def _is_module(value: Any) -> bool:
+    return isinstance(value, Inert) and isinstance(state := getattr(value, "state", None), dict) and "_modules" in state
+
+
+def _by_plain_name(state: Mapping[str, Any]) -> dict[str, str]:
+    """Each name without what DDP and torch.compile add to it, unless that alone tells two names apart."""
+    plain = {".".join(part for part in name.split(".") if part not in _WRAPPERS): name for name in state}
+    return plain if len(plain) == len(state) else {name: name for name in state}
+
+
+def _missing(model: nn.Module, names: dict[str, str], weights: Weights) -> list[str]:
+    """Tied weights need only one of their names, and old files have no count of BatchNorm's batches."""
+    tensors = model.state_dict(keep_vars=True)
+    loaded = {id(tensors[own]) for name, own in names.items() if name in weights}
+    return [own for own in names.values() if id(tensors[own]) not in loaded and not own.endswith("num_batches_tracked")]
+
+
+def _fit_head(model: nn.Module, weights: Weights) -> None:
+    """Resize the last layer, and any auxiliary head of the same size, where only the number of classes differs."""
+    layers = [(name, one) for name, one in model.named_modules() if isinstance(one, nn.Linear | nn.Conv2d)]
+    layers = [(name, layer) for name, layer in layers if not is_lazy(layer.weight)]
+    classes = len(layers[-1][1].weight) if layers else 0
+    for name, layer in layers:
+        saved = weights.get(f"{name}.weight".lstrip("."))
+        if saved is None or not len(layer.weight) == classes != len(saved) or saved.shape[1:] != layer.weight.shape[1:]:
+            continue
+        layer.weight = nn.Parameter(layer.weight.new_empty(saved.shape))
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(layer.bias.new_empty(len(saved)))
+        setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(saved))

@@ -1,0 +1,94 @@
+"""Class lists: the name of each of a model's outputs, from a file or from Python."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import resources
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from .text import best_separator, is_json, parse_json, read_text, rows, some
+
+MAX_CLASS_BYTES = 64 << 20
+WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
+_HEADERS = {"class", "classes", "name", "names", "label", "labels", "class name", "class names", "category"}
+_NUMBERED = re.compile(r"(\d+)\s*(?::|\s)\s*(\S.*)")
+
+
+@cache
+def imagenet_lines() -> tuple[str, ...]:
+    """`n01440764 tench, Tinca tinca` for each of the 1,000 ImageNet classes, in the order of their sorted ids."""
+    return tuple(resources.files(__package__).joinpath("imagenet.txt").read_text("utf-8").splitlines())
+
+
+def read_classes(source: Any) -> list[str]:
+    """One entry for each output, from a path, a list, `{index: name}` or `{name: index}`."""
+    if not isinstance(source, str | PathLike):
+        return _from_value(source, "the class list")
+    path = Path(source)
+    text = read_text(path, MAX_CLASS_BYTES)
+    return _from_value(parse_json(path, text) if is_json(path, text) else _from_lines(path, text), str(path))
+
+
+def is_header(entry: str) -> bool:
+    return entry.casefold().replace("_", " ") in _HEADERS
+
+
+def _from_value(value: Any, where: str) -> list[str]:
+    if isinstance(value, Mapping):
+        value = value.get("id2label", value)
+    if isinstance(value, Mapping):
+        if all(type(index) is int for index in value.values()):
+            value = _in_order([(index, name) for name, index in value.items()], where)
+        elif all(str(index).strip().isdecimal() for index in value):
+            value = _in_order([(int(index), name) for index, name in value.items()], where)
+        else:
+            raise ValueError(f'{where}: expected {{"0": "name"}}, {{"name": 0}} or id2label, got keys {some(value)}')
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise ValueError(f"{where}: expected a list of class names, got {value!r:.80}")
+    entries = [_entry(item, where) for item in (value.tolist() if hasattr(value, "tolist") else value)]
+    if not entries:
+        raise ValueError(f"{where} holds no class names")
+    return entries
+
+
+def _entry(item: Any, where: str) -> str:
+    parts = item if isinstance(item, list | tuple) else [item]
+    if not parts or not all(type(part) in (str, int) and str(part).strip() for part in parts):
+        raise ValueError(f"{where}: expected a class name, got {item!r:.80}")
+    first, *rest = (str(part).strip() for part in parts)
+    return f"{first} {', '.join(rest)}".strip() if WORDNET_ID.fullmatch(first) else ", ".join([first, *rest])
+
+
+def _in_order(pairs: list[tuple[int, Any]], where: str) -> list[Any]:
+    names = dict(pairs)
+    if missing := [index for index in range(len(pairs)) if index not in names]:
+        raise ValueError(
+            f"{where}: expected the classes to be numbered 0 to {len(pairs) - 1}, but none has {some(missing)}"
+        )
+    return [names[index] for index in range(len(pairs))]
+
+
+def _from_lines(path: Path, text: str) -> list[Any]:
+    """One name a line, or a number and a name. A heading stays: it shows as one name too many."""
+    text = "\n".join(line for line in text.splitlines() if not line.lower().startswith(("# ", "sep=")))
+    separator = best_separator(path, text, lambda cells: len(cells) > 1)
+    table = [[cell for cell in cells if cell] for _, cells in rows(path, text, separator or ",")]
+    numbered = [_numbered(cells) for cells in table]
+    start = next((line for line, pair in enumerate(numbered) if pair), len(table))
+    pairs = [pair for pair in numbered[start:] if pair]
+    numbers = {number for number, _ in pairs}
+    if start <= 4 and len(pairs) == len(table) - start > 1 and (min(numbers) < 2 or len(table[start]) > 1):
+        return _in_order(pairs, str(path))
+    start = next((line for line, cells in enumerate(table) if WORDNET_ID.match(cells[0])), 0)
+    return table[start:] if all(WORDNET_ID.match(cells[0]) for cells in table[start:]) else table
+
+
+def _numbered(cells: list[str]) -> tuple[int, list[str]] | None:
+    if len(cells) > 1 and cells[0].isdecimal():
+        return int(cells[0]), cells[1:]
+    if len(cells) > 1 and cells[-1].isdecimal():
+        return int(cells[-1]), cells[:-1]
+    match = _NUMBERED.fullmatch(cells[0])
+    return (int(match[1]), [match[2], *cells[1:]]) if match else None

@@ -1,0 +1,116 @@
+"""A seeded, stratified split into training and validation parts."""
+
+import copy
+from collections.abc import Callable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+
+Transform = Callable[[Any], Any]
+
+
+def split(
+    dataset: Any, fraction: float, *, seed: int = 0, transform: Transform | None = None
+) -> tuple[Subset[Any], Subset[Any]]:
+    """`(train, validation)`, with `fraction` of each class in the validation part.
+
+    >>> train, validation = split(TensorDataset(torch.arange(10), torch.arange(10) // 5), 0.2)
+    >>> len(train), [int(label) for _, label in validation]
+    (8, [0, 1])
+
+    Every class of two or more samples is in both parts. `transform` takes the place of the dataset's own in the
+    validation part, which so goes without augmentation. The dataset itself is not changed.
+    """
+    if not 0 < fraction < 1:
+        raise ValueError(f"fraction is the share that goes to validation, between 0 and 1; got {fraction!r}")
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise TypeError(f"expected a dataset with a length and indices, got {type(dataset).__name__}")
+    labels = _labels(dataset)
+    _, group, sizes = np.unique(labels, return_inverse=True, return_counts=True, axis=0 if labels.ndim > 1 else None)
+    if not (sizes > 1).any():
+        raise ValueError(f"cannot split {len(labels)} samples by class: no class has two")
+
+    generator = torch.Generator().manual_seed(seed)
+    shuffled = torch.randperm(len(labels), generator=generator, device="cpu").numpy()
+    by_class = shuffled[np.argsort(group.ravel()[shuffled], kind="stable")]
+    place_in_class = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    held_out = np.zeros(len(labels), dtype=bool)
+    held_out[by_class] = place_in_class < np.repeat(_shares(sizes, fraction), sizes)
+    return (
+        Subset(dataset, np.flatnonzero(~held_out).tolist()),
+        Subset(
+            dataset if transform is None else _with_transform(dataset, transform), np.flatnonzero(held_out).tolist()
+        ),
+    )
+
+
+def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
+    """How many of each class to hold out: by largest remainder, but neither none nor all."""
+    shares = np.minimum(np.floor(sizes * fraction).clip(min=1), sizes - 1).astype(np.int64)
+    owed = np.where(shares < sizes - 1, sizes * fraction - shares, 0)
+    missing = max(0, round(sizes.sum() * fraction) - shares.sum())
+    shares[np.argsort(-owed, kind="stable")[: min(missing, (owed > 0).sum())]] += 1
+    return shares
+
+
+def _labels(dataset: Any) -> NDArray[Any]:
+    """From the dataset's own list where it has one, since loading a sample may decode an image."""
+    if type(dataset) is Subset:
+        return _labels(dataset.dataset)[np.array(dataset.indices, dtype=np.int64)]
+    if type(dataset) is ConcatDataset:
+        return np.concatenate([_labels(part) for part in dataset.datasets])
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return np.asarray(dataset.tensors[1].cpu())
+    for name in ("targets", "labels"):
+        listed = getattr(dataset, name, None)
+        if isinstance(listed, Sized) and not isinstance(listed, Mapping) and len(listed) == len(dataset):
+            return np.asarray(listed.cpu() if isinstance(listed, torch.Tensor) else listed)
+    with torch.random.fork_rng(devices=[]):
+        return np.array([np.asarray(_label_of(dataset[index])) for index in range(len(dataset))])
+
+
+def _label_of(sample: Any) -> Any:
+    if isinstance(sample, list | tuple) and len(sample) > 1:
+        return sample[1]
+    for key in ("labels", "label", "targets", "target", "y") if isinstance(sample, Mapping) else ():
+        if key in sample:
+            return sample[key]
+    raise TypeError("cannot find a sample's label: return (input, label), or list the labels in dataset.targets")
+
+
+def _with_transform(dataset: Any, transform: Transform) -> Any:
+    """A shallow copy, which shares the data."""
+    twin = copy.copy(dataset)
+    if isinstance(dataset, Subset):
+        twin.dataset = _with_transform(dataset.dataset, transform)
+    elif isinstance(dataset, ConcatDataset):
+        twin.datasets = [_with_transform(part, transform) for part in dataset.datasets]
+    elif hasattr(dataset, "transform"):
+        twin.transform = transform
+        if hasattr(getattr(dataset, "transforms", None), "target_transform"):  # torchvision keeps the pair as well
+            twin.transforms = type(dataset.transforms)(transform, dataset.transforms.target_transform)
+    elif others := [name for name, held in getattr(dataset, "__dict__", {}).items() if callable(held)]:
+        raise ValueError(
+            f"cannot give the validation part its own transform: {type(dataset).__name__} has no attribute "
+            f"`transform`, and `{others[0]}` may hold its augmentation. Keep that in `self.transform`"
+        )
+    else:
+        return _Transformed(dataset, transform)
+    return twin
+
+
+class _Transformed(Dataset[Any]):
+    def __init__(self, dataset: Any, transform: Transform) -> None:
+        self.dataset, self.transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        sample = self.dataset[index]
+        if isinstance(sample, Mapping):
+            return self.transform(sample)
+        return self.transform(sample[0]), *sample[1:]

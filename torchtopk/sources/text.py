@@ -1,0 +1,83 @@
+"""Reads the text files that people bring: their encoding, their JSON and their separators."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+MAX_BYTES = 256 << 20
+MAX_NESTING = 32
+Row = tuple[int, list[str]]  # a line number and its cells
+
+
+def some(items: Iterable[Any], most: int = 3) -> str:
+    """A few examples for an error message."""
+    items = list(items)
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(f"{item!r:.120}" for item in items[:most]) + more
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    with path.open("rb") as file:
+        data = b"" if path.stat().st_size > limit else file.read(limit + 1)  # a pipe or a device states no size
+    if max(path.stat().st_size, len(data)) > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
+    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
+    text = "\0" if decoded is None else str(decoded)
+    if "\0" in text:
+        raise ValueError(f"{path} is not a text file; from a spreadsheet, save it as CSV")
+    return text
+
+
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() == ".json" or text.lstrip()[:2] in ('{"', '["', "[[", "{\n", "[\n", "{\r", "[\r")
+
+
+def parse_json(path: Path, text: str) -> Any:
+    def no_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        merged = dict(pairs)
+        if repeated := [key for key, value in pairs if merged[key] is not value and merged[key] != value]:
+            raise ValueError(f"these keys have conflicting values: {some(repeated)}")
+        return merged
+
+    too_deep = f"{path} is nested more deeply than the limit of {MAX_NESTING} levels"
+    try:
+        value = json.loads(text, object_pairs_hook=no_conflicts)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (item for one in level if isinstance(one, list | dict) for item in _items(one))
+        level = [item for item in inner if isinstance(item, list | dict)]
+    if level:
+        raise ValueError(too_deep)
+    return value
+
+
+def _items(container: list[Any] | dict[str, Any]) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
+
+
+def rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+    """The rows that hold anything, with their cells stripped."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def best_separator(path: Path, text: str, fits: Callable[[list[str]], bool]) -> str | None:
+    """The separator under which most of the first rows fit, or None if none does."""
+    start = text[:100_000]
+    counts = {one: sum(fits(cells) for _, cells in islice(rows(path, start, one), 200)) for one in "\t;,|"}
+    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
