@@ -1,0 +1,1 @@
+"""A Result to tables, plots and files. Computes nothing."""

@@ -1,0 +1,66 @@
+"""Writes files whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+StrPath = str | os.PathLike[str]
+
+
+def check_writable(path: StrPath) -> None:
+    """Raise now what writing would raise after the work is done."""
+    path = Path(path)
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not _is_stream(path):
+        with _explained(path), _draft(path) as draft:
+            draft.touch()
+
+
+@contextmanager
+def replacing(path: StrPath, mode: str = "w", encoding: str | None = "utf-8") -> Iterator[IO[Any]]:
+    """A file that takes the place of `path` only once it is complete."""
+    path = Path(path)
+    # A file name that is not valid Unicode is shown escaped.
+    text: dict[str, Any] = {} if "b" in mode else {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
+    with _explained(path):
+        if _is_stream(path):
+            with path.open(mode, **text) as file:
+                yield file
+            return
+        with _draft(path) as draft:
+            with draft.open(mode, **text) as file:
+                if path.exists():
+                    shutil.copymode(path, draft)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path.resolve())
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe or a device, which must be written to and not replaced."""
+    return path.exists() and not path.is_file()
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    draft = path.resolve().with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,93 @@
+"""Chooses samples to show, and turns a dataset's item back into a picture."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset
+
+from ..scoring.samples import Predictions, Samples
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], count: int, seed: int = 0) -> list[int]:
+    """Rows of `samples`, for dataset indices or for "worst", "mistakes", "unsure" or "random"."""
+    if samples.index.min() < 0:
+        raise ValueError("cannot find the images: these rows could not be traced to their dataset (index -1)")
+    if not isinstance(select, str):
+        row_of = {index: row for row, index in enumerate(samples.index.tolist())}
+        wanted = [int(index) for index in select]
+        if not wanted or any(index not in row_of for index in wanted):
+            raise ValueError(f"expected dataset indices that were scored, got {wanted!r:.100}")
+        return [row_of[index] for index in wanted]
+    rows = samples.index.argsort(stable=True)  # so that a shuffled pass shows the same samples
+    confidence = samples.probabilities[rows, 0].nan_to_num(0.0)
+    if select == "random":
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+    elif select == "unsure":
+        order = confidence.argsort(stable=True)
+    elif select in ("worst", "mistakes") and isinstance(samples, Samples):
+        wrong = ~samples.hits(1)[rows]
+        order = (confidence + wrong).argsort(descending=True, stable=True)
+        if select == "mistakes":
+            order = order[wrong[order]]
+        else:  # among losses that are equal or unknown, the surest mistakes stay first
+            order = order[samples.loss[rows][order].nan_to_num(torch.inf).argsort(descending=True, stable=True)]
+    else:
+        kinds = "'worst', 'mistakes', " * isinstance(samples, Samples)
+        raise ValueError(f"select must be {kinds}'unsure', 'random' or a list of dataset indices, got {select!r}")
+    return rows[order[:count]].tolist()
+
+
+def picture(dataset: Any, index: int, side: int) -> "Image":
+    """Item `index` as an RGB image whose longer side is at most `side`."""
+    from PIL import Image
+
+    while isinstance(dataset, Subset | DataLoader):
+        dataset, index = dataset.dataset, int(dataset.indices[index]) if isinstance(dataset, Subset) else index
+    if hasattr(dataset, "paths") and callable(getattr(dataset, "image", None)):
+        item = dataset.image(index)
+    else:
+        with torch.random.fork_rng(devices=[]):
+            item = dataset[index]
+    if isinstance(item, Mapping):
+        item = next((one for one in item.values() if isinstance(one, Image.Image) or np.ndim(one) > 1), None)
+    elif isinstance(item, list | tuple):
+        item = item[0]
+    image = (item if isinstance(item, Image.Image) else Image.fromarray(_pixels(item, dataset))).convert("RGB")
+    image.thumbnail((side, side))
+    return image
+
+
+def _pixels(item: Any, dataset: Any) -> Any:
+    if not isinstance(item, Tensor | np.ndarray):
+        raise ValueError(f"expected the dataset's items to be images, got {type(item).__name__}")
+    image = torch.as_tensor(item).detach().cpu()
+    if image.ndim == 1 and round(len(image) ** 0.5) ** 2 == len(image):
+        image = image.reshape(round(len(image) ** 0.5), -1)
+    if image.ndim == 2:
+        image = image[None]
+    elif image.ndim == 3 and len(image) not in (1, 3, 4):
+        image = image.permute(2, 0, 1)
+    if image.ndim != 3 or len(image) not in (1, 3, 4):
+        raise ValueError(f"expected the dataset's items to be grey or colour images, got shape {tuple(item.shape)}")
+    if image.dtype != torch.uint8:
+        image = image.float().nan_to_num(0, 0, 0)
+        for step in reversed(_normalisations(getattr(dataset, "transform", None))):
+            image = image * torch.as_tensor(step.std).view(-1, 1, 1) + torch.as_tensor(step.mean).view(-1, 1, 1)
+        low, high = float(image.min()), float(image.max())
+        if low < -0.01 or high > 1.01:  # normalised in some way that we cannot see
+            image = (image - low) / max(high - low, 1e-12)
+        image = (image.clamp(0, 1) * 255).round().byte()
+    return image[:3].expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()
+
+
+def _normalisations(transform: Any) -> list[Any]:
+    if hasattr(transform, "mean") and hasattr(transform, "std"):
+        return [transform]
+    steps = getattr(transform, "transforms", ())
+    return [found for step in steps for found in _normalisations(step)] if isinstance(steps, list) else []

@@ -1,0 +1,116 @@
+"""Charts of a Result and of a Validator's history. Each returns a matplotlib Figure and never shows it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..scoring.result import Result
+from .names import Names
+from .style import AS_TEXT, BLUE, GREEN, GREY, ORANGE, RED, new_figure, short, unframe
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MATRIX_CLASSES = 20  # more do not fit a legible matrix
+
+
+def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
+    """Training against validation loss and accuracy, with the best pass and the onset of overfitting."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    if not history:
+        raise ValueError("the history is empty: no pass has run yet")
+    figure = new_figure(6.4, 6)
+    panels = figure.subplots(2, 1, sharex=True)
+    steps, x_name = [row["step"] for row in history], "step"
+    if len(set(steps)) == 1 < len(steps) or steps != sorted(steps):  # run() alone, or a count that starts over
+        steps, x_name = list(range(1, len(history) + 1)), "pass"
+    best = max((place for place, row in enumerate(history) if row["best"]), default=None)
+    onset = next((place for place, row in enumerate(history) if row["overfitting"] and place > (best or 0)), None)
+    accuracy = next(name for name in history[0] if name.startswith("top"))
+    for axes, measure in zip(panels, ("loss", accuracy), strict=True):
+        for prefix, label, colour, dashes in (("train_", "training", ORANGE, "--"), ("", "validation", BLUE, "-")):
+            points = [(x, row[prefix + measure]) for x, row in zip(steps, history, strict=True)]
+            if points := [(x, y) for x, y in points if y is not None]:
+                axes.plot(*zip(*points, strict=True), dashes, c=colour, label=label, marker="." * (len(points) < 60))
+        if best is not None:
+            axes.plot(
+                steps[best], history[best][measure], "*", c=GREEN, ms=14, label=f"best ({x_name} {steps[best]:,})"
+            )
+        if onset is not None:
+            axes.axvline(steps[onset], c=RED, ls=":", label=f"overfitting ({x_name} {steps[onset]:,})")
+        axes.grid(alpha=0.25)
+        unframe(axes)
+    panels[0].set_ylabel("loss")
+    panels[1].set(xlabel=x_name, ylabel=f"top-{accuracy[3:]} accuracy")
+    panels[1].yaxis.set_major_formatter(PercentFormatter(1))
+    panels[1].xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "Figure":
+    """The confusion matrix; with more than 20 classes, the 20 commonest confusions."""
+    names = Names(classes, count=result.num_classes)
+    return _matrix(result, names) if result.num_classes <= MATRIX_CLASSES else _commonest(result, names)
+
+
+def _matrix(result: Result, names: Names) -> "Figure":
+    width, table = result.num_classes, result.per_class()
+    counts = np.diag([round(row["support"] * (row["recall"] or 0)) for row in table])
+    for pair in result.confusions():
+        counts[pair["true"], pair["predicted"]] = pair["count"]
+    shares = counts / np.array([[max(1, row["support"])] for row in table])
+    labels = [short(names[index], 22) for index in range(width)]
+    cell = max(0.42, 0.085 * len(str(counts.max())) + 0.1)
+    side = max(3.0, cell * width) + 0.8 + 0.07 * max(map(len, labels))
+    figure = new_figure(side, side)
+    axes = figure.subplots()
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)  # the root brings out small confusions
+    for true, predicted in zip(*np.nonzero(counts), strict=True):
+        colour = "white" if shares[true, predicted] > 0.4 else "black"
+        axes.text(predicted, true, str(counts[true, predicted]), ha="center", va="center", c=colour, size=9)
+    axes.set_xticks(range(width), labels, rotation=45, ha="right", rotation_mode="anchor", **AS_TEXT)
+    axes.set_yticks(range(width), labels, **AS_TEXT)
+    axes.set(xlabel="predicted", ylabel="true", title="Confusion matrix")
+    return figure
+
+
+def _commonest(result: Result, names: Names) -> "Figure":
+    pairs = result.confusions(20)
+    figure = new_figure(8, 1.2 + 0.3 * max(3, len(pairs)))
+    axes = figure.subplots()
+    bars = axes.barh(range(len(pairs)), [pair["count"] for pair in pairs], color=BLUE)
+    axes.bar_label(bars, [f"{pair['count']:,} ({pair['share']:.0%})" for pair in pairs], padding=3, size=9)
+    labels = [f"{short(names[pair['true']], 26)}  →  {short(names[pair['predicted']], 26)}" for pair in pairs]
+    axes.set_yticks(range(len(pairs)), labels, size=9, **AS_TEXT)
+    axes.set(xlim=(0, 1.35 * (pairs[0]["count"] if pairs else 1)), ylim=(max(3, len(pairs)) - 0.4, -0.6))
+    axes.set_xlabel("samples (share of the true class)")
+    axes.locator_params(axis="x", integer=True, nbins=5)
+    figure.suptitle("Commonest confusions: true → predicted" if pairs else "No confusions")
+    unframe(axes)
+    return figure
+
+
+def plot_calibration(result: Result, *, bins: int = 15) -> "Figure":
+    """Accuracy against confidence, above the number of samples in each bin."""
+    table = result.calibration(bins)
+    filled = [row for row in table if row["count"]]
+    figure = new_figure(5.4, 6)
+    top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=(4, 1))
+    top.plot([0, 1], [0, 1], "--", c=GREY, label="perfectly calibrated")
+    top.plot([row["confidence"] for row in filled], [row["accuracy"] for row in filled], "o-", c=BLUE, label="model")
+    error = "undefined" if math.isnan(table.error) else f"{table.error:.2%}"
+    top.set(
+        ylabel="top-1 accuracy", xlim=(-0.02, 1.02), ylim=(-0.03, 1.03), title=f"Expected calibration error {error}"
+    )
+    bottom.bar(
+        [row["low"] for row in table], [row["count"] for row in table], 1 / bins, align="edge", fc=GREY, ec="white"
+    )
+    bottom.set(xlabel="confidence", ylabel="samples")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    unframe(top)
+    unframe(bottom)
+    return figure
