@@ -1,0 +1,54 @@
+"""`torchtopk predict` and `torchtopk compare`. Each returns its text and its JSON."""
+
+import math
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..loop.predict import predict
+from ..scoring.comparison import compare
+from ..scoring.result import JSON_FORMAT
+from ..sources.images import ImageFiles
+from ..sources.predictions import read_predictions
+from ..views.files import replacing
+from ..views.gallery import plot_predictions
+from ..views.names import Names
+from ..views.tables import format_about, format_predictions
+from .subject import Subject
+
+_PLOTTED = 16
+
+
+def run_predict(args: Namespace) -> tuple[str, Any]:
+    kind = Path(args.plot).suffix[1:].lower() if args.plot else "png"
+    if kind not in ("png", "jpg", "jpeg", "pdf", "svg"):
+        raise ValueError(f"--plot must end in .png, .jpg, .pdf or .svg, got {args.plot}")
+    images = ImageFiles(args.images)
+    subject = Subject(args, args.checkpoint)
+    images.transform = subject.transform()
+    classes = subject.classes(subject.count_image_outputs(images.transform))
+    listed = classes.names if classes else None
+    found = predict(subject.module, subject.loader(images), k=args.k, **subject.options)
+    print(format_about(subject.about), end="\n\n", file=sys.stderr)
+    if args.plot:
+        with replacing(args.plot, "wb") as file:
+            plot_predictions(found, images, classes=listed, count=_PLOTTED).savefig(file, format=kind)
+    names = Names(listed)
+    rows = [
+        {
+            "path": path,
+            "classes": best,
+            "names": [names[one] for one in best],
+            "probabilities": [None if math.isnan(chance) else chance for chance in chances],
+        }
+        for path, best, chances in zip(images.paths, found.classes.tolist(), found.probabilities.tolist(), strict=True)
+    ]
+    document = {"format": JSON_FORMAT, "about": subject.about, "predictions": rows}
+    return format_predictions(found, images.paths, listed), document
+
+
+def run_compare(args: Namespace) -> tuple[str, Any]:
+    comparison = compare(read_predictions(args.a), read_predictions(args.b), args.k)
+    return f"A: {args.a}\nB: {args.b}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)}
