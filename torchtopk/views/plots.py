@@ -41,6 +41,7 @@ def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
             )
         if onset is not None:
             axes.axvline(steps[onset], c=RED, ls=":", label=f"overfitting ({x_name} {steps[onset]:,})")
+        axes.margins(y=0.08)
         axes.grid(alpha=0.25)
         unframe(axes)
     panels[0].set_ylabel("loss")
@@ -80,11 +81,11 @@ def _matrix(result: Result, names: Names) -> "Figure":
 
 def _commonest(result: Result, names: Names) -> "Figure":
     pairs = result.confusions(20)
-    figure = new_figure(8, 1.2 + 0.3 * max(3, len(pairs)))
+    figure = new_figure(9, 1.2 + 0.3 * max(3, len(pairs)))
     axes = figure.subplots()
     bars = axes.barh(range(len(pairs)), [pair["count"] for pair in pairs], color=BLUE)
     axes.bar_label(bars, [f"{pair['count']:,} ({pair['share']:.0%})" for pair in pairs], padding=3, size=9)
-    labels = [f"{short(names[pair['true']], 26)}  →  {short(names[pair['predicted']], 26)}" for pair in pairs]
+    labels = [f"{short(names[pair['true']], 30)}  →  {short(names[pair['predicted']], 30)}" for pair in pairs]
     axes.set_yticks(range(len(pairs)), labels, size=9, **AS_TEXT)
     axes.set(xlim=(0, 1.35 * (pairs[0]["count"] if pairs else 1)), ylim=(max(3, len(pairs)) - 0.4, -0.6))
     axes.set_xlabel("samples (share of the true class)")
