@@ -48,4 +48,5 @@ for epoch in range(3):
     if validator.passes_since_best >= 5:  # true on all ranks or on none
         break
 
+dist.barrier()
 dist.destroy_process_group()

@@ -1,11 +1,10 @@
-"""`torchtopk predict` and `torchtopk compare`. Each returns its text and its JSON."""
+"""`torchtopk predict` and `torchtopk compare`."""
 
 import math
 import sys
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from ..loop.predict import predict
 from ..scoring.comparison import compare
@@ -16,12 +15,13 @@ from ..views.files import replacing
 from ..views.gallery import plot_predictions
 from ..views.names import Names
 from ..views.tables import format_about, format_predictions
+from .output import Output
 from .subject import Subject
 
 _PLOTTED = 16
 
 
-def run_predict(args: Namespace) -> tuple[str, Any]:
+def run_predict(args: Namespace) -> Output:
     kind = Path(args.plot).suffix[1:].lower() if args.plot else "png"
     if kind not in ("png", "jpg", "jpeg", "pdf", "svg"):
         raise ValueError(f"--plot must end in .png, .jpg, .pdf or .svg, got {args.plot}")
@@ -32,9 +32,13 @@ def run_predict(args: Namespace) -> tuple[str, Any]:
     listed = classes.names if classes else None
     found = predict(subject.module, subject.loader(images), k=args.k, **subject.options)
     print(format_about(subject.about), end="\n\n", file=sys.stderr)
-    if args.plot:
-        with replacing(args.plot, "wb") as file:
-            plot_predictions(found, images, classes=listed, count=_PLOTTED).savefig(file, format=kind)
+
+    def write() -> None:
+        if args.plot:
+            figure = plot_predictions(found, images, classes=listed, count=_PLOTTED)
+            with replacing(args.plot, "wb") as file:
+                figure.savefig(file, format=kind)
+
     names = Names(listed)
     rows = [
         {
@@ -46,9 +50,9 @@ def run_predict(args: Namespace) -> tuple[str, Any]:
         for path, best, chances in zip(images.paths, found.classes.tolist(), found.probabilities.tolist(), strict=True)
     ]
     document = {"format": JSON_FORMAT, "about": subject.about, "predictions": rows}
-    return format_predictions(found, images.paths, listed), document
+    return Output(format_predictions(found, images.paths, listed), document, write)
 
 
-def run_compare(args: Namespace) -> tuple[str, Any]:
+def run_compare(args: Namespace) -> Output:
     comparison = compare(read_predictions(args.a), read_predictions(args.b), args.k)
-    return f"A: {args.a}\nB: {args.b}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)}
+    return Output(f"A: {args.a}\nB: {args.b}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)})

@@ -14,6 +14,7 @@ from ..views.predictions import write_predictions
 from ..views.report import write_report
 from ..views.tables import format_ranking, format_result
 from .data import Data, open_data
+from .output import Output
 from .subject import Subject
 
 _ORDER = ("model", "weights", "data", "skipped", "preprocessing", "classes", "ranked", "outputs", "device")
@@ -30,8 +31,7 @@ class Scored(NamedTuple):
         return self.result.to_dict() | {"checkpoint": self.checkpoint, "skipped": skipped, "about": self.about}
 
 
-def run_eval(args: Namespace) -> tuple[str, Any]:
-    """The table and the JSON."""
+def run_eval(args: Namespace) -> Output:
     if len(args.checkpoints) > 1 and (args.predictions or args.report):
         raise ValueError("--predictions and --report describe one checkpoint; run the command once for each")
     for checkpoint in args.checkpoints:
@@ -40,13 +40,16 @@ def run_eval(args: Namespace) -> tuple[str, Any]:
     if len(runs) > 1:
         runs.sort(key=lambda run: _merit(run.result), reverse=True)
         text = format_ranking([(run.result, run.about) for run in runs])
-        return text, {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs]}
+        return Output(text, {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs]})
     result, about, data, _ = runs[0]
-    if args.predictions and ranks.rank() == 0:
-        write_predictions(result, args.predictions, classes=data.names)
-    if args.report and ranks.rank() == 0:
-        write_report(result, args.report, dataset=data.dataset, classes=data.names, about=about)
-    return format_result(result, about), runs[0].to_dict()
+
+    def write() -> None:
+        if args.predictions:
+            write_predictions(result, args.predictions, classes=data.names)
+        if args.report:
+            write_report(result, args.report, dataset=data.dataset, classes=data.names, about=about)
+
+    return Output(format_result(result, about), runs[0].to_dict(), write)
 
 
 def _merit(result: Result) -> tuple[float, ...]:

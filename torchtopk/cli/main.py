@@ -1,38 +1,29 @@
 """The `torchtopk` command."""
 
-import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 
 import torch.distributed as dist
 
 from ..loop import ranks
-from ..views.files import check_writable, replacing
 from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
-
-_OUTPUTS = ("json", "predictions", "report", "plot")
-_INPUTS = ("checkpoint", "labels", "classes", "a", "b")
+from .output import check_paths
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(arguments)
     try:
-        _check_outputs(args)
+        check_paths(args)
         with _processes(args), redirect_stdout(sys.stderr):  # what a factory prints is not our output
-            text, data = {"eval": run_eval, "predict": run_predict, "compare": run_compare}[args.command](args)
+            output = {"eval": run_eval, "predict": run_predict, "compare": run_compare}[args.command](args)
             first = ranks.rank() == 0
         if first:
-            document = json.dumps(data, indent=2, allow_nan=False)
-            print(document if args.json == "-" else text, flush=True)
-            if args.json not in (None, "-"):
-                with replacing(args.json) as file:
-                    file.write(document + "\n")
+            output.deliver(args.json)
         return 0
     except KeyboardInterrupt:
         print("torchtopk: interrupted", file=sys.stderr)
@@ -58,25 +49,6 @@ def _message(error: Exception) -> str:
     return f"{type(error).__name__}: {text} (--debug shows where)"
 
 
-def _check_outputs(args: Namespace) -> None:
-    inputs = [
-        *(getattr(args, name, None) for name in _INPUTS),
-        *getattr(args, "checkpoints", ()),
-        *getattr(args, "images", ()),
-    ]
-    taken = {Path(path).resolve() for path in inputs if path}
-    for name in _OUTPUTS:
-        if (path := getattr(args, name, None)) is None or (name, path) == ("json", "-"):
-            continue
-        if path == "-":
-            raise ValueError(f"--{name} needs a file; only --json can go to standard output")
-        if Path(path).resolve() in taken:
-            raise ValueError(f"--{name} {path} would overwrite another file of this command")
-        taken.add(Path(path).resolve())
-        if os.environ.get("RANK", "0") == "0":
-            check_writable(path)
-
-
 @contextmanager
 def _processes(args: Namespace) -> Iterator[None]:
     """Under torchrun, the command is the program that owns the process group."""
@@ -89,5 +61,6 @@ def _processes(args: Namespace) -> Iterator[None]:
     dist.init_process_group("gloo")
     try:
         yield
+        dist.barrier()  # else a rank can exit while gloo's thread still holds a tensor, and abort
     finally:
         dist.destroy_process_group()

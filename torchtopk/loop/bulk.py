@@ -27,12 +27,12 @@ def read(loader: Loader, batches: Sequence[Any]) -> Iterator[list[Tensor]] | Non
         return None
     if (fetch := _fetcher(loader.dataset)) is None:
         return None
-    # The types say that the two are equal. One sample guards against a patched class or a hook.
-    first = batches[0][0]
-    expected, got = default_collate([loader.dataset[first]]), fetch(torch.tensor([first]))
+    # The types say that the two are equal. Two samples guard against a patched class or a hook.
+    ends = [batches[0][0], batches[-1][-1]]
+    expected, got = default_collate([loader.dataset[index] for index in ends]), fetch(torch.tensor(ends))
     if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(expected, got, strict=True)):
         return None
-    rows = _CHUNK_BYTES // max(1, sum(column.nbytes for column in got))
+    rows = _CHUNK_BYTES // max(1, sum(column[0].nbytes for column in got))
     return _sliced(fetch, batches, max(1, rows // len(batches[0])))
 
 

@@ -1,6 +1,6 @@
 """One pass's batches, and which samples they hold."""
 
-from collections.abc import Generator, Iterable, Sequence, Sized
+from collections.abc import Generator, Iterable, Sequence
 from itertools import islice
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
 
 from . import bulk, loaders
-from .plan import Plan, draw
+from .plan import Plan, draw, length
 from .ranks import rank
 
 BATCH_SIZE = 64  # for data that is a Dataset
@@ -42,9 +42,7 @@ class Feed:
         """The number of batches, where it is known."""
         if self.plan is not None:
             return len(self.plan.batches)
-        if isinstance(self.data, Sized) and (self.loader is None or isinstance(self.dataset, Sized)):
-            return min(len(self.data), self.max_batches or len(self.data))
-        return self.max_batches
+        return min(filter(None, (length(self.data), self.max_batches)), default=None)
 
     @property
     def left_out(self) -> int:

@@ -27,14 +27,13 @@ class Plan:
 def draw(loader: Loader, prepared: Any, max_batches: int | None, merging: bool) -> Plan:
     """`prepared` is the Accelerate loader that `loader` came from, if any. When merging, padding is left out."""
     source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    wanted, total = _length(getattr(source, "sampler", None)), None
+    wanted, total = length(getattr(source, "sampler", None)), None
     if prepared is not None and merging and hasattr(source, "even_batches"):
-        source = copy.copy(source)
-        source.even_batches = False
-        total = _length(getattr(source.batch_sampler, "sampler", None))
+        source = _unpadded(source)
+        total = length(getattr(source.batch_sampler, "sampler", None))
     if max_batches is None:
         check_size(wanted or 0)
-    limits = [limit for limit in (max_batches, _length(loader)) if limit is not None]
+    limits = [limit for limit in (max_batches, length(loader)) if limit is not None]
     batches = list(islice(_batches_of(source), min(limits, default=None)))
 
     if merging and (sampler := distributed_sampler(loader)) and loader.batch_sampler is not None:
@@ -43,11 +42,20 @@ def draw(loader: Loader, prepared: Any, max_batches: int | None, merging: bool) 
             batches = _first(batches, len(range(sampler.rank, total, sampler.num_replicas)))
     index = _flatten(batches)
     if wanted is None and index is not None and max_batches is not None and len(batches) == max_batches:
-        wanted = len(index) + sum(map(len, islice(source, max_batches, _length(source) or 0)))
+        wanted = len(index) + sum(map(len, islice(source, max_batches, length(source) or 0)))
     return Plan(batches, index, wanted or 0, total)
 
 
-def _length(sized: Any) -> int | None:
+def _unpadded(shard: Any) -> Any:
+    """Accelerate's share for this rank, without padding, and in an order that the ranks need not agree on first."""
+    shard = copy.copy(shard)
+    shard.even_batches, shard.batch_sampler = False, copy.copy(shard.batch_sampler)
+    if isinstance(shard.batch_sampler, BatchSampler):
+        shard.batch_sampler.sampler = sorted(shard.batch_sampler.sampler)
+    return shard
+
+
+def length(sized: Any) -> int | None:
     try:
         return len(sized)
     except TypeError:

@@ -32,8 +32,11 @@ class Loaded:
     metadata: dict[str, Any]  # the file's entries that hold no tensors, such as `epoch`
 
     def __str__(self) -> str:
-        choices = f"; it also holds {', '.join(self.others)}: choose with --key or key=" if self.others else ""
-        return self.path + (f" [{self.key}]" if self.key else "") + choices
+        return self.path + (f" [{self.key}]" if self.key else "") + _choices(self.others)
+
+
+def _choices(others: tuple[str, ...]) -> str:
+    return f"; it also holds {', '.join(others)}: choose with --key or key=" if others else ""
 
 
 def load_checkpoint(
@@ -81,8 +84,11 @@ class Checkpoint:
             raise ValueError(
                 f"{self.path} has no weights under {key!r}; choose among {some(complete or candidates, 8)}"
             )
-        if key is None:
-            key = complete[0] if complete else max(candidates, key=lambda one: len(names.keys() & candidates[one]))
+        if key is None:  # an average never stands in unasked for main weights that do not fit
+            overlap = {name: len(names.keys() & weights) for name, weights in candidates.items()}
+            main = [name for name in candidates if overlap[name] and not _unlikeliness(name)[0]] or list(candidates)
+            key = next((name for name in main if name in complete), max(main, key=overlap.__getitem__))
+        others = tuple(name for name in complete if name != key)
         weights = candidates[key]
         if fit_head:
             _fit_head(model, {names[name]: value for name, value in weights.items() if name in names})
@@ -99,11 +105,10 @@ class Checkpoint:
             ],
         }
         if found := [f"{fault} {some(examples, 10)}" for fault, examples in faults.items() if examples]:
-            raise ValueError(f"{self.path} does not fit the model: " + "; ".join(found))
+            raise ValueError(f"{self.path} does not fit the model: " + "; ".join(found) + _choices(others))
         state.update({own: weights[name] for name, own in names.items() if name in weights})
         classes = self.classes
         model.load_state_dict(state)
-        others = tuple(name for name in complete if name != key)
         return Loaded(str(self.path), key, others, self.arch, classes, self.metadata)
 
     def has(self, prefix: str) -> bool:

@@ -8,8 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-
 MAX_BYTES = 256 << 20
 MAX_NESTING = 32
 Row = tuple[int, list[str]]  # a line number and its cells
@@ -23,12 +21,13 @@ def some(items: Iterable[Any], most: int = 3) -> str:
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    from bs4 import UnicodeDammit
+
     with path.open("rb") as file:
         data = b"" if path.stat().st_size > limit else file.read(limit + 1)  # a pipe or a device states no size
     if max(path.stat().st_size, len(data)) > limit:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    decoded = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100).best()
-    text = "\0" if decoded is None else str(decoded)
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""  # a byte-order mark wins
     if "\0" in text:
         raise ValueError(f"{path} is not a text file; from a spreadsheet, save it as CSV")
     return text

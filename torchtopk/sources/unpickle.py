@@ -21,8 +21,11 @@ TRUST = "If you trust the file, pass --trust (trust=True), which lets it run cod
 class Inert:
     """Stands in for an object of a class that is not ours to import. It keeps the object's attributes."""
 
-    def __init__(self, *args: Any) -> None:  # unpickling an instance skips this; calling a function does not
-        raise ValueError(f"it calls {type(self).__name__}")
+    def __init__(self, *args: Any) -> None:
+        # Nothing runs either way. But an enum, unlike a call to a function, is no reason to distrust the file.
+        module, _, name = type(self).__name__.rpartition(".")
+        if module == "subprocess" or not (name[:1].isupper() or name == "getattr"):
+            raise ValueError(f"it calls {module}.{name}")
 
     def __setstate__(self, state: Any) -> None:
         self.state = state

@@ -1,0 +1,163 @@
+"""Run by test_distributed.py on each rank. Stores what every scenario returned, or its error."""
+
+import copy
+import sys
+from datetime import timedelta
+from functools import partial
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+
+from torchtopk import Validator, validate
+
+COLLECTIVES = "all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object", "broadcast_object_list"
+
+
+def data(size):
+    generator = torch.Generator().manual_seed(size)
+    return TensorDataset(torch.randn(size, 6, generator=generator), torch.randint(6, (size,), generator=generator))
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 6))
+
+
+def sharded(dataset, batch=2, drop_last=False, **options):
+    return DataLoader(dataset, batch, sampler=DistributedSampler(dataset, **options), drop_last=drop_last)
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = list(samples)
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+def count_collectives(action):
+    spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in COLLECTIVES}
+    with mock.patch.multiple(dist, **spies):
+        return action(), {name: spy.call_count for name, spy in spies.items() if spy.called}
+
+
+def wrap(model, kind, device):
+    if kind == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        fully_shard(model[0], mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+    model = DistributedDataParallel(model)
+    return torch.compile(model, backend="eager") if kind == "compiled" else model
+
+
+def train(kind, size, device):
+    """The final state, and each pass's result beside that of a plain copy of rank 0's model."""
+    model = wrap(network().to(device), kind, device)
+    optimizer, passes = torch.optim.SGD(model.parameters(), 0.1), []
+    validator = Validator(model, sharded(data(size or 1)), every=2)
+    torch.manual_seed(dist.get_rank())
+
+    def state():
+        whole = (one.full_tensor() if hasattr(one, "full_tensor") else one for one in model.state_dict().values())
+        return [tensor.cpu().clone() for tensor in whole]
+
+    for _ in range(5):
+        optimizer.zero_grad()
+        outputs, labels = model(torch.randn(4, 6).to(device)), torch.randint(6, (4,)).to(device)
+        nn.functional.cross_entropy(outputs, labels).backward()
+        if size:
+            validator.track(outputs, labels)
+            if result := validator.step():
+                passes.append((result, state()))
+        optimizer.step()
+    return state(), passes, validator.history
+
+
+def failing(fault, kind, device):
+    last = dist.get_rank() == dist.get_world_size() - 1
+
+    class Faulty(TensorDataset):
+        def __getitem__(self, index):
+            if last and fault == "load":
+                raise OSError("disk on fire")
+            return self.tensors[0][index], 77 if last else 0
+
+    return validate(wrap(network().to(device), kind, device), sharded(Faulty(*data(11).tensors)))
+
+
+def accelerated(dataset, shuffle=False, drop_last=False, **settings):
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    torch.manual_seed(dist.get_rank())
+    accelerator = Accelerator(cpu=dist.get_backend() == "gloo", dataloader_config=DataLoaderConfiguration(**settings))
+    return validate(nn.Identity(), accelerator.prepare(DataLoader(dataset, 6, shuffle=shuffle, drop_last=drop_last)))
+
+
+def cached():
+    loader = sharded(data(11))
+    validator = Validator(nn.Identity(), loader, every=1, cache=True)
+    return [loader.sampler.set_epoch(epoch) or validator.run() for epoch in (0, 0, 1)]
+
+
+def scenarios(rank, world, device):
+    check, eleven, mine = partial(validate, nn.Identity(), device=device), data(11), range(rank, 11, world)
+    for size in (1, 2, 11, 50):
+        for shuffle in (False, True):
+            yield ("sampler", size, shuffle), partial(check, sharded(data(size), shuffle=shuffle))
+            yield ("accelerate", size, shuffle), partial(accelerated, data(size), shuffle)
+    yield "accelerate, split", partial(accelerated, eleven, split_batches=True)
+    yield "accelerate, dispatched", partial(accelerated, eleven, dispatch_batches=True)
+    yield "accelerate, seedable", partial(accelerated, eleven, True, use_seedable_sampler=True)
+    yield "accelerate, stream", partial(accelerated, Stream(eleven))
+    yield "accelerate, sharded stream", partial(accelerated, Stream(eleven), dispatch_batches=False)
+    yield "accelerate drops", partial(accelerated, data(50), drop_last=True)
+    yield "one right", partial(check, sharded(TensorDataset(torch.eye(2)[[0] + [1] * 10], torch.zeros(11))))
+    yield "sampler drops", lambda: check(DataLoader(eleven, 2, sampler=DistributedSampler(eleven, drop_last=True)))
+    yield "loader drops", partial(check, sharded(eleven, 3, drop_last=True))
+    yield (
+        "tokens",
+        partial(check, sharded(eleven), forward=lambda _, batch: (batch[0].repeat(2, 1), batch[1].repeat(2))),
+    )
+    yield "whole set", partial(check, DataLoader(eleven, 4, shuffle=True), distributed=True)
+    yield "own sampler", partial(check, DataLoader(eleven, 2, sampler=mine), distributed=True)
+    yield "own subset", partial(check, Subset(eleven, mine), distributed=True)
+    yield "own dataset", partial(check, TensorDataset(*data(12)[rank::world]), distributed=True)
+    yield "own stream", partial(check, Stream(eleven[index] for index in mine), distributed=True)
+    yield "one stream", partial(check, Stream(eleven if rank == world - 1 else []), distributed=True)
+    yield "nothing", partial(check, [], distributed=True)
+    yield "never", partial(count_collectives, partial(check, sharded(eleven), distributed=False))
+    yield "cached", cached
+    for size in (3, 50):
+        yield ("collectives", size), partial(count_collectives, partial(check, sharded(data(size))))
+    model = wrap(network().to(device), "ddp", device)
+    if rank == 0:
+        yield "rank 0 alone", partial(count_collectives, partial(validate, model, eleven))
+    for kind in ("ddp", "compiled", "fsdp"):
+        for size in (0, 1, 7):
+            yield ("train", kind, size), partial(train, kind, size, device)
+        for fault in ("load", "label"):
+            yield ("fails", kind, fault), partial(failing, fault, kind, device)
+
+
+if __name__ == "__main__":
+    folder, backend = sys.argv[1:]
+    dist.init_process_group(backend, timeout=timedelta(seconds=60))
+    rank, outcomes = dist.get_rank(), {}
+    device = torch.device(f"cuda:{rank}" if backend == "nccl" else "cpu")
+    if backend == "nccl":
+        torch.cuda.set_device(device)
+    for name, scenario in scenarios(rank, dist.get_world_size(), device):
+        try:
+            outcomes[name] = copy.deepcopy(scenario())
+        except Exception as error:
+            outcomes[name] = f"{type(error).__name__}: {error}"
+    torch.save(outcomes, f"{folder}/{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()

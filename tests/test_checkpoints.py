@@ -1,0 +1,219 @@
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import os
+import pathlib
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file, save_model
+from support import colour_model
+from torch import nn
+from torchvision import models
+
+from torchtopk import Recipe, load_checkpoint, load_model
+
+
+def net(width=4):
+    return nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Sequential(nn.Linear(width, 2)))
+
+
+def under(prefix, state):
+    return {prefix + name: value for name, value in state.items()}
+
+
+def negated(state):
+    return {name: -value for name, value in state.items()}
+
+
+@dataclasses.dataclass
+class Config:
+    rate: float = 0.1
+
+
+class Schedule(enum.Enum):
+    COSINE = 1
+
+
+METADATA = {
+    "args": argparse.Namespace(out=pathlib.Path("runs"), lr=0.1),
+    "best": np.float64(0.5),
+    "matrix": np.eye(2, dtype=np.int64),
+    "when": datetime.datetime(2020, 1, 1),
+    "log": collections.defaultdict(list, loss=[1.0]),
+    "version": torch.__version__,
+    "config": Config(),
+    "schedule": Schedule.COSINE,
+    "best_acc1": torch.tensor(1.0),
+}
+FORMS = {
+    "plain": lambda s: s,
+    **{key: lambda s, key=key: {key: s, "epoch": 3} for key in ("state_dict", "model_state_dict", "model", "net")},
+    "metadata": lambda s: {"net": s, **METADATA},
+    "references": lambda s: {
+        "model_ema": under("module.", negated(s)) | {"n_averaged": torch.tensor(1)},
+        "model": s,
+        "args": argparse.Namespace(lr=0.1),
+    },
+    "timm": lambda s: {"state_dict_ema": negated(s), "state_dict": s, "arch": "resnet18", "args": argparse.Namespace()},
+    "lightning": lambda s: {
+        "state_dict": under("ema.", negated(s)) | under("net.", s) | {"loss.weight": torch.ones(2)}
+    },
+    "lightning, flat": lambda s: {"state_dict": s | {"criterion.weight": torch.ones(2)}},
+    "wrappers": lambda s: under("_orig_mod.module._orig_mod.", s),
+    "inner wrappers": lambda s: {name.replace(".", ".module._orig_mod.", 1): value for name, value in s.items()},
+    "old BatchNorm": lambda s: {name: value for name, value in s.items() if "num_batches" not in name},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.DataParallel])
+def test_every_form_loads(tmp_path, form, wrap):
+    state, model = net().state_dict(), net()
+    torch.save(FORMS[form](state), tmp_path / "model.pth.tar")
+    load_checkpoint(wrap(model), tmp_path / "model.pth.tar")
+    torch.testing.assert_close(model.cpu().state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "legacy.bin", "from-gpu.pt"])
+def test_every_container_loads(tmp_path, monkeypatch, name):
+    state, model = net().state_dict(), net()
+    if name == "from-gpu.pt":
+        monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    if name.endswith("safetensors"):
+        save_file(state, tmp_path / name)
+    else:
+        contents = {"model": state, "args": argparse.Namespace(), "best": np.float32(1)}
+        torch.save(contents, tmp_path / name, _use_new_zipfile_serialization=name != "legacy.bin")
+    load_checkpoint(model, tmp_path / name)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_tied_weights_need_one_name(tmp_path):
+    saved, model = (nn.Sequential(*[nn.Linear(2, 2)] * 2) for _ in range(2))
+    save_model(saved, tmp_path / "tied.safetensors")
+    load_checkpoint(model, tmp_path / "tied.safetensors")
+    assert torch.equal(model[1].weight, saved[0].weight)
+
+
+@pytest.mark.parametrize(("form", "other"), [("references", "model_ema"), ("lightning", "state_dict:ema")])
+def test_several_sets_are_named_and_can_be_chosen(tmp_path, form, other):
+    state, model, path = net().state_dict(), net(), tmp_path / "a.pt"
+    torch.save(FORMS[form](state), path)
+    assert f"also holds {other}: choose with --key" in str(load_checkpoint(model, path))
+    assert load_checkpoint(model, path, key=other).key == other
+    torch.testing.assert_close(model.state_dict(), negated(state))
+    with pytest.raises(ValueError, match=other):
+        load_checkpoint(model, path, key="teacher")
+
+
+def test_what_it_found_outlives_the_file(tmp_path):
+    contents = {"model": net().state_dict(), "class_to_idx": {"b": 1, "a": 0}, "optimizer": {0: [torch.ones(1)]}}
+    torch.save(contents | {"epoch": 3, "arch": "own"}, tmp_path / "a.pt")
+    allowed = set(torch.serialization.get_safe_globals())
+    loaded = load_checkpoint(net(), tmp_path / "a.pt")
+    assert (loaded.classes, loaded.arch, set(loaded.metadata)) == (["a", "b"], "own", {"class_to_idx", "epoch", "arch"})
+    assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: {k: v for k, v in s.items() if k != "2.0.bias"}, "the file lacks '2.0.bias'"),
+        (lambda s: s | {"2.1.weight": torch.ones(1)}, "the model lacks '2.1.weight'"),
+        (lambda s: net(5).state_dict(), r"\(5, 3\) in the file, \(4, 3\) in the model"),
+        (lambda s: {"epoch": 1}, "holds no weights"),
+        (lambda s: {"w": torch.ones(1)}, "the file lacks '0.weight'"),
+        (lambda s: {"model": {"0.bias": s["0.bias"]}, "model_ema": s}, "the file lacks .*model_ema"),
+    ],
+)
+def test_a_misfit_is_an_error_and_changes_nothing(tmp_path, change, message):
+    model = net()
+    before = model[0].weight.clone()
+    torch.save(change(net().state_dict()), tmp_path / "a.pt")
+    with pytest.raises(ValueError, match=message):
+        load_checkpoint(model, tmp_path / "a.pt")
+    assert torch.equal(model[0].weight, before)
+
+
+@pytest.mark.parametrize("archive", [True, False])
+@pytest.mark.parametrize("function", [os.mkdir, open, exec])
+def test_nothing_in_a_file_runs(tmp_path, function, archive):
+    marker = str(tmp_path / "ran")
+    arguments = {os.mkdir: (marker,), open: (marker, "w"), exec: (f"open({marker!r}, 'w')",)}[function]
+    payload = type("Payload", (), {"__reduce__": lambda self: (function, arguments)})()
+    torch.save({"model": net().state_dict(), "x": payload}, tmp_path / "a.pt", _use_new_zipfile_serialization=archive)
+    with pytest.raises(ValueError, match="without running code"):
+        load_checkpoint(net(), tmp_path / "a.pt")
+    assert not os.path.exists(marker)
+
+
+def test_a_whole_module_needs_trust(tmp_path):
+    saved, model = net(), net()
+    torch.save(saved, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="whole pickled module.*--trust"):
+        load_checkpoint(model, tmp_path / "a.pt")
+    load_checkpoint(model, tmp_path / "a.pt", trust=True)
+    assert torch.equal(model[0].weight, saved[0].weight)
+    assert torch.equal(load_model(None, tmp_path / "a.pt", trust=True).module[0].weight, saved[0].weight)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.5, 0.99])
+def test_a_truncated_file_is_named(tmp_path, name, kept):
+    path = tmp_path / name
+    (torch.save if name == "a.pt" else save_file)(net().state_dict(), path)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(ValueError, match=f"{name} is truncated"):
+        load_checkpoint(net(), path)
+
+
+@pytest.mark.parametrize("arch", ["resnet18", "squeezenet1_1", "googlenet", "test_resnet"])
+def test_arch_names_the_model_and_the_head_takes_its_size(tmp_path, arch):
+    if arch == "test_resnet":
+        saved = timm.create_model(arch, num_classes=3)
+    else:
+        extra = {"init_weights": False, "transform_input": True} if arch == "googlenet" else {}
+        saved = models.get_model(arch, num_classes=3, **extra)
+    torch.save({"arch": arch, "state_dict": saved.state_dict()}, tmp_path / "a.pt")
+    model, inputs = load_model(None, tmp_path / "a.pt"), torch.randn(1, 3, 64, 64)
+    assert torch.equal(model.module(inputs), saved.eval()(inputs)) and model.classes is None
+
+
+@pytest.mark.parametrize("arch", ["support:colour_model", "hf-hub:timm/resnet18.a1_in1k", "local-dir:.", None])
+def test_a_checkpoint_never_names_code(tmp_path, arch):
+    torch.save({"arch": arch, "state_dict": colour_model().state_dict()}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="give --model"):
+        load_model(None, tmp_path / "a.pt")
+
+
+def test_a_timm_checkpoint_brings_its_training_recipe(tmp_path):
+    args = argparse.Namespace(crop_pct=None, img_size=128, mean=None, interpolation="")
+    torch.save({"arch": "resnet18", "args": args, "state_dict": models.resnet18().state_dict()}, tmp_path / "a.pt")
+    model = load_model(None, tmp_path / "a.pt")
+    assert (model.name, model.recipe.size, model.recipe.crop, len(model.classes)) == ("timm/resnet18", 128, 0.95, 1000)
+
+
+def test_missing_timm_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ImportError, match="pip install timm"):
+        load_model("timm/resnet18.a1_in1k")
+
+
+def test_recipes_give_the_pixels_of_torchvision_and_timm():
+    image, pairs = Image.fromarray(np.random.default_rng(0).integers(0, 256, (75, 101, 3), np.uint8)), {}
+    for name in models.list_models(models):
+        pairs |= {Recipe.of_torchvision(one): one.transforms() for one in models.get_model_weights(name)}
+    for name in timm.list_pretrained():
+        config = timm.get_pretrained_cfg(name).to_dict()
+        if (recipe := Recipe.of_timm(config)) and recipe not in pairs and recipe.size < 400:
+            pairs[recipe] = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
+    assert len(pairs) > 50
+    for recipe, theirs in pairs.items():
+        assert torch.equal(recipe.transform()(image), theirs(image.convert("L") if recipe.grey else image)), recipe

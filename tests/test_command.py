@@ -1,0 +1,226 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+from support import SAMPLE, colour_model, run_python, save_images, torchrun
+
+FACTORIES = """
+import pathlib, time, torch
+from torch import nn
+from torchvision import datasets, transforms
+
+def build(classes=3):
+    print("building")
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, classes, bias=False))
+
+def plain():
+    return transforms.ToTensor()
+
+def folder(transform):
+    return datasets.ImageFolder("val", transform)
+
+def loader():
+    return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, shuffle=True)
+
+def stall(image):
+    if image.size != (256, 256):
+        pathlib.Path("started").touch()
+        time.sleep(600)
+    return plain()(image)
+
+def stalling():
+    return stall
+"""
+MODEL = ["--model", "own.py:build"]
+RECIPE = ["--size", 8, "--mean", 0, "--std", 1]
+EVAL = ["eval", "good.pt", *MODEL, "--data", "val", *RECIPE]
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """Seven images of two of a model's three classes; one of them is filed wrongly."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "own.py").write_text(FACTORIES)
+    save_images("val", [*(f"red/{n}.png" for n in range(4)), "green/0.png", "green/1.png", "red/blue.png"])
+    order = ["red", "blue", "green"]
+    torch.save({"model": colour_model(order).state_dict(), "classes": order}, "good.pt")
+    torch.save({"model": colour_model().state_dict(), "classes": order}, "bad.pt")
+
+
+def figures(command, *arguments):
+    status, out, err = command(*arguments, "--json", "-")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def test_the_table_and_the_files(command):
+    status, out, err = command(*EVAL, "--json", "r.json", "--predictions", "p.csv", "--report", "r.html")
+    assert status == 0 and "85.71%" in out and "48.69% to 97.43%" in out and "(trivial)" in out and "chance" not in err
+    with open("r.json") as file:
+        stored = json.load(file)
+    assert stored == figures(command, *EVAL) and (stored["count"], stored["accuracy"]["1"]) == (7, 6 / 7)
+    assert all(stored["about"][name] in out for name in ("weights", "preprocessing", "classes", "device"))
+    with open("p.csv", encoding="utf-8-sig") as file:
+        wrong = [row for row in csv.DictReader(file) if row["true_class"] != row["class_1"]]
+    assert [(row["path"], row["class_1"]) for row in wrong] == [("red/blue.png", "blue")]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [["val", "--transform", "own.py:plain"], ["own.py:folder", *RECIPE], ["own.py:loader"],
+     ["val", *RECIPE, "--workers", 2, "--batch-size", 2, "--no-fast"]],
+)  # fmt: skip
+def test_every_source_of_data_is_matched_by_name(command, data):
+    assert figures(command, "eval", "good.pt", *MODEL, "--data", *data)["accuracy"]["1"] == 6 / 7
+
+
+def test_the_class_file_comes_before_the_checkpoints_list(command, tmp_path):
+    (tmp_path / "classes.txt").write_text("Blue\nGreen\nRed\n")
+    assert figures(command, "eval", "bad.pt", *EVAL[2:], "--classes", "classes.txt")["accuracy"]["1"] == 6 / 7
+
+
+def test_several_checkpoints_are_ranked_and_chance_is_pointed_out(command):
+    status, out, err = command("eval", "bad.pt", *EVAL[1:])
+    assert out.index("1  good.pt") < out.index("2  bad.pt")
+    assert "bad.pt does no better than chance" in err and "good.pt does" not in err
+    assert [one["checkpoint"] for one in figures(command, "eval", "bad.pt", *EVAL[1:])["results"]] == [
+        "good.pt",
+        "bad.pt",
+    ]
+
+
+def test_only_the_classes_present(command):
+    found = figures(command, *EVAL, "--only-present")
+    assert found["accuracy"]["1"] == 1 and found["about"]["ranked"] == "only the 2 classes present, of 3"
+
+
+def test_real_labels(command, tmp_path):
+    save_images(
+        "flat", ["red_val_00000001.png", "blue_val_00000002.png", "green_val_00000003.png", "red_val_00000004.png"]
+    )
+    (tmp_path / "real.json").write_text("[[2, 0], [], [2], [1]]")
+    options = ["--data", "flat", "--labels", "real.json", "--predictions", "p.csv", "--report", "r.html"]
+    found = figures(command, *EVAL, *options)
+    assert (found["count"], found["ignored"], found["accuracy"]["1"], found["loss"]) == (3, 1, 2 / 3, None)
+    assert figures(command, "compare", "p.csv", "p.csv")["a"] == 2 / 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_broken_image(command, tmp_path, workers):
+    (tmp_path / "val/red/x.jpg").write_text("no image")
+    status, _, err = command(*EVAL, "--workers", workers)
+    assert status == 1 and "error: cannot read the image val/red/x.jpg" in err and "Traceback" not in err
+    assert figures(command, *EVAL, "--skip-broken")["skipped"] == ["val/red/x.jpg"]
+
+
+def test_predict(command):
+    arguments = ["predict", "val/green", "val/red/blue.png", *MODEL, "--checkpoint", "good.pt", *RECIPE, "-k", 2]
+    rows = figures(command, *arguments, "--plot", "top.png")["predictions"]
+    assert [row["names"][0] for row in rows] == ["green", "green", "blue"] and os.path.getsize("top.png") > 1000
+    assert "val/red/blue.png\n   98.67%  blue\n    0.66%  red" in command(*arguments)[1]
+
+
+def test_compare(command, tmp_path):
+    for name in ("bad", "good"):
+        command("eval", f"{name}.pt", *EVAL[2:], "--predictions", f"{name}.csv")
+    found = figures(command, "compare", "bad.csv", "good.csv")
+    assert (len(found["fixed"]), len(found["broken"]), found["p_value"]) == (6, 1, pytest.approx(0.125))
+    # Sorted and saved again by a spreadsheet that writes decimal commas.
+    header, *rows = (tmp_path / "good.csv").read_text("utf-8-sig").replace(",", ";").replace("0.", "0,").splitlines()
+    (tmp_path / "good.csv").write_text("\r\n".join([header, *rows[::-1]]).replace("0,png", "0.png"), "utf-16")
+    assert figures(command, "compare", "bad.csv", "good.csv") == found
+    assert "could be noise" in command("compare", "bad.csv", "good.csv")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (EVAL[:6], "Give --size, --mean, --std"),
+        ([*EVAL, "--grey"], "check --size and --grey"),
+        ([*EVAL, "--crop", 224], "fraction"),
+        ([*EVAL, "--transform", "own.py:plain"], "cannot go with --size"),
+        ([*EVAL, "--data", "nowhere"], "nowhere does not exist"),
+        ([*EVAL, "--data", "own.py:loader"], "takes no `transform`"),
+        ([*EVAL, "--data", "cifar10"], "needs --root"),
+        ([*EVAL, "--data", "CIFAR-10", "--root", "."], "no complete CIFAR10"),
+        ([*EVAL, "--data", "fashion-mnist", "--root", SAMPLE], "match none"),
+        ([*EVAL, "--model", "resnet81"], "Did you mean resnet18"),
+        ([*EVAL, "--model", "timm/nothing"], "timm has no model"),
+        ([*EVAL, "--model", "resnet18"], "does not fit the model"),
+        ([*EVAL, "--model", "resnet18", "--weights", "v9"], "IMAGENET1K_V1"),
+        ([*EVAL, "--model", "own.py:nothing"], "no function or class named"),
+        ([*EVAL, "--model-arg", "depth=1"], "depth"),
+        ([*EVAL, "--device", "cuda:99"], "not available"),
+        ([*EVAL, "--labels", "none.csv"], "none.csv: No such file"),
+        (["eval", "none.pt", *EVAL[2:]], "none.pt: No such file"),
+        (["eval", "--data", "val"], "name a model"),
+        (["eval", "none.pt", "--data", "val", "--report", "no/r.html"], "the folder no does not exist"),
+        ([*EVAL, "--json", "val"], "it is a folder"),
+        ([*EVAL, "--json", "good.pt"], "would overwrite"),
+        (["eval", "bad.pt", *EVAL[1:], "--report", "r.html"], "one checkpoint"),
+        (["compare", "own.py", "own.py"], "not a prediction file"),
+    ],
+)
+def test_a_mistake_is_a_short_message(command, arguments, message):
+    status, out, err = command(*arguments)
+    assert (status, out) == (1, "") and message in err and "Traceback" not in err and len(err) < 1200
+
+
+@pytest.mark.parametrize("name", [[], ["eval"], ["predict"], ["compare"]])
+def test_help_has_examples(command, capsys, name):
+    with pytest.raises(SystemExit):
+        command(*name, "--help")
+    assert "examples:\n  torchtopk" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_a_write_that_fails_leaves_the_earlier_file(tmp_path):
+    (tmp_path / "r.html").write_text("earlier")
+    limit = "import resource, signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN); "
+    limit += "import matplotlib.figure; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)); "
+    done = run_python(
+        "-Bc", limit + "import runpy; runpy.run_module('torchtopk', {}, '__main__')", *EVAL, "--report", "r.html"
+    )
+    assert done.returncode == 1 and "cannot write r.html" in done.stderr and "Traceback" not in done.stderr
+    assert (tmp_path / "r.html").read_text() == "earlier" and not list(tmp_path.glob(".*.part"))
+    assert "85.71%" in done.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+def test_ctrl_c_leaves_no_workers_and_the_earlier_file(tmp_path):
+    (tmp_path / "r.json").write_text("earlier")
+    flags = [*EVAL[:6], "--transform", "own.py:stalling", "--workers", "2", "--json", "r.json"]
+    options = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = subprocess.Popen(
+        [sys.executable, "-m", "torchtopk", *flags], stderr=subprocess.PIPE, text=True, **options
+    )
+    try:
+        for _ in range(1200):
+            if (tmp_path / "started").exists():
+                break
+            time.sleep(0.1)
+        time.sleep(0.5)
+        workers = psutil.Process(process.pid).children()
+        os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    finally:
+        process.kill()
+    assert (process.returncode, len(workers), psutil.wait_procs(workers, 20)[1]) == (130, 2, [])
+    assert "Traceback" not in err and (tmp_path / "r.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(("processes", "data"), [(2, ["own.py:loader"]), (3, ["val", *RECIPE, "--batch-size", 4])])
+def test_torchrun_gives_the_figures_and_rows_of_one_process(command, tmp_path, processes, data):
+    arguments = ["eval", "good.pt", *MODEL, "--device", "cpu", "--data", *data, "--predictions"]
+    expected = figures(command, *arguments, "one.csv")
+    found = json.loads(torchrun(processes, "-m", "torchtopk", *arguments, "many.csv", "--json", "-").stdout)
+    assert found == expected | {"loss": pytest.approx(expected["loss"], rel=1e-12)}
+    assert (tmp_path / "many.csv").read_text() == (tmp_path / "one.csv").read_text()

@@ -1,0 +1,134 @@
+"""Real processes on loopback give the answer of one process."""
+
+import copy
+
+import pytest
+import torch
+from ranks_program import data, network
+from support import ROOT, same_samples, torchrun
+from torch import nn
+
+from torchtopk import Validator, validate
+
+GROUPS = [(1, "gloo"), (2, "gloo"), (3, "gloo")] + [(n, "nccl") for n in (1, 2) if torch.cuda.device_count() >= n]
+
+
+@pytest.fixture(scope="module", params=GROUPS, ids=str)
+def ranks(request, tmp_path_factory):
+    (world, backend), folder = request.param, tmp_path_factory.mktemp("ranks")
+    torchrun(world, ROOT / "tests/ranks_program.py", folder, backend, timeout=400)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(world)]
+
+
+def outcomes(ranks, name):
+    found = [rank[name] for rank in ranks]
+    assert not any(isinstance(one, str) for one in found), found
+    return found
+
+
+def assert_as_one_process(results, size, model=None, indexed=True):
+    expected = validate(model or nn.Identity(), data(size))
+    for result in results:
+        assert result.to_dict() == expected.to_dict() | {"loss": pytest.approx(expected.loss, abs=1e-5)}
+        if indexed:
+            assert torch.equal(result.samples.classes[result.samples.index.argsort()], expected.samples.classes)
+        assert same_samples(result, results[0])
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("size", [1, 2, 11, 50])
+@pytest.mark.parametrize("loader", ["sampler", "accelerate"])
+def test_sharded_loaders(ranks, loader, size, shuffle):
+    assert_as_one_process(outcomes(ranks, (loader, size, shuffle)), size)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["whole set", "own sampler", "own subset", "one stream"]
+    + [f"accelerate, {mode}" for mode in ("split", "dispatched", "seedable", "stream", "sharded stream")],
+)
+def test_each_sample_counts_once(ranks, name):
+    assert_as_one_process(outcomes(ranks, name), 11)
+
+
+@pytest.mark.parametrize(("name", "size"), [("own dataset", 12), ("own stream", 11)])
+def test_data_that_the_user_divided(ranks, name, size):
+    assert_as_one_process(outcomes(ranks, name), size, indexed=False)
+
+
+def test_padding_is_not_counted(ranks):
+    assert {result.accuracy[1] for result in outcomes(ranks, "one right")} == {1 / 11}
+    assert {result.count for result in outcomes(ranks, "tokens")} == {22}
+
+
+def test_a_dropped_tail_is_counted(ranks):
+    for name, size, lost in (
+        ("sampler drops", 11, [0, 1, 2]),
+        ("loader drops", 11, [2, 0, 2]),
+        ("accelerate drops", 50, [2, 2, 14]),
+    ):
+        assert {(one.count + one.left_out, one.left_out) for one in outcomes(ranks, name)} == {
+            (size, lost[len(ranks) - 1])
+        }
+
+
+def test_no_samples_on_any_rank_is_an_error(ranks):
+    assert all("no samples" in rank["nothing"] for rank in ranks)
+
+
+def test_the_cache_follows_a_reshuffled_sampler(ranks):
+    for results in zip(*outcomes(ranks, "cached"), strict=True):
+        assert_as_one_process(results, 11)
+
+
+def test_without_merging_there_is_no_collective(ranks):
+    several = len(ranks) > 1
+    result, collectives = outcomes(ranks[:1], "rank 0 alone")[0]
+    assert (result.count, collectives, "rank 0's data only" in str(result)) == (11, {}, several)
+    for rank, (result, collectives) in enumerate(outcomes(ranks, "never")):
+        assert (result.count, collectives, result.rank) == (-(-11 // len(ranks)), {}, rank if several else None)
+
+
+@pytest.mark.parametrize("size", [3, 50])
+def test_merging_takes_four_collectives(ranks, size):
+    for _, collectives in outcomes(ranks, ("collectives", size)):
+        assert collectives == ({"all_gather": 2, "broadcast": 2} if len(ranks) > 1 else {})
+
+
+@pytest.mark.parametrize("size", [1, 7])
+@pytest.mark.parametrize("kind", ["ddp", "compiled", "fsdp"])
+def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(ranks, kind, size):
+    states, passes, histories = zip(*outcomes(ranks, ("train", kind, size)), strict=True)
+    torch.testing.assert_close(states, [state for state, *_ in outcomes(ranks, ("train", kind, 0))], rtol=0, atol=0)
+    assert len(histories[0]) == 2 and all(history == histories[0] for history in histories)
+    for one_pass in zip(*passes, strict=True):
+        model = network()
+        model.load_state_dict(dict(zip(model.state_dict(), one_pass[0][1], strict=True)))
+        assert_as_one_process([result for result, _ in one_pass], size, model)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("load", "disk on fire"), ("label", "label 77")])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_all_ranks_raise_when_one_fails(ranks, kind, fault, cause):
+    for rank in ranks:
+        assert cause in rank["fails", kind, fault]
+        assert len(ranks) == 1 or f"on rank {len(ranks) - 1}" in rank["fails", kind, fault]
+
+
+def test_data_parallel(device):
+    model = network().to(device)
+    wrapped = nn.DataParallel(copy.deepcopy(model))
+    assert same_samples(validate(wrapped, data(11), fast=True), validate(model, data(11)), 1e-5)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_compiled_model_is_not_compiled_again_each_pass(device, fast):
+    graphs = []
+    torch.compiler.reset()
+    model = torch.compile(network().to(device), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    validator, counts = Validator(model, data(70), every=1, fast=fast), []
+    for _ in range(4):
+        model(torch.randn(4, 6, device=device)).sum().backward()
+        validator.step()
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0

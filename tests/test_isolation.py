@@ -1,0 +1,254 @@
+"""Training must not notice."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from support import Pairs, noisy
+from torch import nn
+from torch.utils.data import DataLoader, RandomSampler
+
+from torchtopk import Validator, validate
+
+BATCHES = [noisy(8, 4, seed) for seed in range(2)]
+SHARED_RNG = np.random.default_rng(0)
+
+
+class LoRA(nn.Linear):
+    """Merges its adapter into its weight in eval mode."""
+
+    def __init__(self, through_data=True):
+        super().__init__(4, 4)
+        self.adapter, self.merged, self.through_data = nn.Parameter(torch.randn(4, 4) * 30), False, through_data
+
+    def train(self, mode=True):
+        super().train(mode)
+        if self.merged == mode:
+            with torch.no_grad():
+                if self.through_data:
+                    self.weight.data += self.adapter * (-1 if mode else 1)
+                else:
+                    self.weight += self.adapter * (-1 if mode else 1)
+            self.merged = not mode
+        return self
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else x @ self.adapter.T)
+
+
+def modes(model):
+    return [module.training for module in model.modules()]
+
+
+def same_state(model, state):
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    return True
+
+
+@pytest.mark.parametrize("failure", [None, RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("training", [True, False])
+def test_every_module_gets_its_own_mode_back(device, failure, training):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()).to(device).train(training)
+    model[1].eval()
+    before, state, seen = modes(model), torch.get_rng_state(), []
+
+    def forward(model, batch):
+        seen.append((any(modes(model)), torch.is_grad_enabled(), torch.rand(1)))
+        if failure:
+            raise failure
+        return model(batch[0]), batch[1]
+
+    try:
+        validate(model, BATCHES, forward=forward)
+    except BaseException as error:
+        assert type(error) is failure
+    assert seen[0][:2] == (False, False) and modes(model) == before
+    assert torch.is_grad_enabled() and torch.is_autocast_cache_enabled() and torch.equal(torch.get_rng_state(), state)
+
+
+def test_random_trees_with_shared_and_merging_modules_come_back_bit_for_bit(device):
+    for seed in range(150):
+        rng = random.Random(seed)
+        nodes = [LoRA(rng.random() < 0.5) for _ in range(3)] + [nn.Dropout(), nn.BatchNorm1d(4)]
+        for _ in range(4):
+            nodes.append(nn.Sequential(*rng.choices(nodes, k=2)))
+        model = nodes[-1].to(device)
+        for node in rng.choices(nodes, k=4):
+            node.train(rng.random() < 0.5)
+        if seed % 5 == 0:
+            nodes[0].training = False  # by hand, so its adapter is not merged
+        before, state = (modes(model), [node.merged for node in nodes[:3]]), copy.deepcopy(model.state_dict())
+        validate(model, BATCHES)
+        assert (modes(model), [node.merged for node in nodes[:3]]) == before and same_state(model, state)
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_train_hook_runs_both_ways_without_upsetting_a_pending_backward(device, through_data):
+    model, merged = LoRA(through_data).to(device), []
+    loss = model(torch.randn(2, 4, device=device, requires_grad=True)).sum()
+    model.register_forward_hook(lambda module, *_: merged.append(module.merged))
+    result = validate(model, BATCHES)
+    loss.backward()
+    assert merged == [True, True] and not model.merged and model.adapter.grad.any()
+    assert result.loss == validate(copy.deepcopy(model).eval(), BATCHES).loss
+
+
+def test_a_hook_that_freezes_weights_leaves_them_as_they_were():
+    class Freezing(nn.Linear):
+        def train(self, mode=True):
+            self.weight.requires_grad = False
+            self.bias.requires_grad_(False)
+            return super().train(mode)
+
+    model = Freezing(4, 4)
+    validate(model, BATCHES)
+    assert model.weight.requires_grad and model.bias.requires_grad
+
+
+def test_every_source_of_randomness_is_put_back(device):
+    closed_over = random.Random(1)
+
+    class Noise(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.legacy = torch.Generator().manual_seed(1), np.random.RandomState(1)
+
+        def forward(self, x):
+            return x + torch.rand_like(x) + torch.rand(1, generator=self.generator).item() + self.legacy.randn()
+
+    def augment(x):
+        return x + random.gauss(0, 1) + np.random.randn() + SHARED_RNG.random() + closed_over.random()
+
+    model, data = Noise(), Pairs(*noisy(20), augment)
+    sampler = RandomSampler(data, generator=torch.Generator().manual_seed(2))
+    loader = DataLoader(data, 8, sampler=sampler, generator=torch.Generator().manual_seed(3))
+
+    def states():
+        generators = torch.default_generator, model.generator, sampler.generator, loader.generator
+        on_device = torch.get_device_module(device).get_rng_state() if device.type != "cpu" else torch.empty(0)
+        return [
+            *(one.get_state().tolist() for one in generators),
+            *(repr(one.get_state()[1:]) + repr(one.get_state()[1].tolist()) for one in (np.random, model.legacy)),
+            *(on_device.tolist(), random.getstate(), closed_over.getstate(), SHARED_RNG.bit_generator.state),
+        ]
+
+    before = states()
+    validate(model, loader, device=device)
+    assert states() == before
+
+
+@pytest.mark.parametrize("outer", [torch.enable_grad, torch.inference_mode])
+def test_cached_tensors_and_lazy_modules_go_on_training(device, outer):
+    class Caching(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            self.scale = torch.full_like(x[0], 2) if self.scale is None else self.scale
+            return x * self.scale
+
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), Caching()).to(device)
+    with outer():
+        validate(model, BATCHES)
+    model(torch.randn(3, 4, device=device)).square().sum().backward()
+    assert model[0].weight.grad.any()
+
+
+def test_buffers_are_put_back_without_upsetting_a_pending_backward(device):
+    class Observer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(4))
+            self.register_buffer("calls", torch.zeros(()), persistent=False)
+
+        def forward(self, x):
+            self.scale.add_(1)
+            self.calls = self.calls + 1
+            return x * self.scale
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Observer()).to(device)
+    loss = model(torch.randn(3, 4, device=device)).sum()
+    state, scale = copy.deepcopy(model.state_dict()), model[2].scale
+    validate(model, BATCHES)
+    loss.backward()
+    assert same_state(model, state) and model[2].scale is scale and model[2].calls == 1
+
+
+def test_real_quantisation_observers_are_put_back():
+    from torch.ao.quantization import FakeQuantize, PerChannelMinMaxObserver
+
+    model = nn.Sequential(FakeQuantize(), PerChannelMinMaxObserver(ch_axis=1))
+    state = copy.deepcopy(model.state_dict())
+    validate(model, BATCHES)
+    assert same_state(model, state)
+
+
+def test_a_table_that_grows_in_forward_stays_in_step_with_its_length():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 1
+            self.register_buffer("table", torch.arange(1))
+
+        def forward(self, x):
+            if len(x) > self.length:
+                self.length, self.table = len(x), torch.arange(len(x))
+            return x + self.table[: len(x), None]
+
+    model = Table()
+    validate(model, BATCHES)
+    assert model.length == len(model.table) == 1
+
+
+def test_an_embedding_with_max_norm_is_put_back(device):
+    model = nn.Embedding(5, 4, max_norm=0.1).to(device)
+    state = copy.deepcopy(model.state_dict())
+    validate(model, [(torch.arange(4), torch.arange(4))])
+    assert same_state(model, state)
+
+
+def test_inside_an_autocast_block(device):
+    model, inputs = nn.Linear(4, 4).to(device), torch.randn(3, 4, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        validate(model, BATCHES)
+        model(inputs).sum().backward()
+        assert model.weight.grad.any()  # no cast without a gradient was left behind
+        model.weight.data.mul_(-3)
+        inside = validate(model, BATCHES)
+    assert inside.loss == validate(model, BATCHES, autocast=torch.bfloat16).loss != validate(model, BATCHES).loss
+
+
+def augment(x):
+    return x + 0.1 * (torch.randn_like(x) + random.random() + np.random.rand())
+
+
+@pytest.mark.filterwarnings("ignore:the validation data differs")
+@pytest.mark.parametrize(
+    ("workers", "options"),
+    [(0, {}), (2, {}), (0, {"fast": True}), (0, {"cache": True}), (0, {"autocast": torch.bfloat16})],
+)
+def test_training_ends_in_the_same_weights(device, workers, options):
+    def train(validating):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        layers = nn.Unflatten(1, (4, 1, 1)), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), LoRA()
+        model = nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        # The very loader that training is half-way through.
+        data = Pairs(*noisy(60, 4), augment)
+        loader = DataLoader(data, 10, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+        validator = Validator(model, loader, every=4, **options)
+        for _ in range(2):
+            for inputs, labels in loader:
+                outputs = model(inputs.to(device))
+                if validating:
+                    validator.track(outputs, labels)
+                    validator.step()
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(outputs, labels.to(device)).backward()
+                optimizer.step()
+        assert len(validator.history) == 3 * validating
+        return model
+
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        assert same_state(train(True), train(False).state_dict())

@@ -1,0 +1,228 @@
+"""Label files and class lists, as people save them."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import save_images
+
+from torchtopk import ImageSet
+from torchtopk.sources.classes import imagenet_lines, read_classes
+from torchtopk.sources.labels import read_labels
+
+IMAGES = ["001.JPEG", "002.JPEG", "my café.JPEG"]
+TARGETS = [235, 965, 0]
+
+
+@pytest.fixture
+def targets(tmp_path):
+    def read(text, name="labels.txt", **options):
+        (tmp_path / name).write_text(text, "utf-8")
+        root = save_images(tmp_path / "val", IMAGES)
+        return ImageSet(root, labels=tmp_path / name, classes=imagenet_lines(), **options).targets
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "001.JPEG 235\n002.JPEG 965\nmy café.JPEG 0\n",
+        "001.JPEG German shepherd\n002.JPEG   burrito\nmy café.JPEG tench, Tinca tinca",
+        "id,breed\nmy café,tench\n002,BURRITO\n001,german_shepherd\n",
+        "id,label\n1,235.0\n2,965.0\nmy café,0.0\n",
+        "label;file\nGerman shepherd;C:\\val\\001.jpeg\nburrito;./002.JPEG\ntench;val/my cafe\u0301.JPEG\n",
+        "ImageId,PredictionString\n001,n02106662 1 2 3 4 n02106662 5 6 7 8\n002,n07880968 1 2\nmy café,n01440764 1\n",
+        "001.JPEG\tn02106662\t0\t1\t2\t3\n002.JPEG\tn07880968\t0\t1\t2\t3\nmy café.JPEG\tn01440764\t0\t1\t2\t3\n",
+        ",photo,animal\n0,001.JPEG,235\n1,002.JPEG,965\n2,my café.JPEG,0\n",
+        "sep=;\nMy labels;;\n;;\nFile;Label;Note\n001;235;x\n\n002;965;\n002;965;again\nmy café;0;\n;;\n",
+        '{"001.JPEG": "German shepherd", "002.JPEG": "n07880968", "my café": "tench"}',
+    ],
+)
+def test_label_files(targets, text):
+    assert targets(text) == TARGETS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("001,235\n002,965\n", "images without a label: 'my café.JPEG'"),
+        ("001,235\n002,\nmy café,0", "images without a label: '002.JPEG'"),
+        ("001,235\n002,965\nmy café,0\n009,1", "labels without an image: '009'"),
+        ("009,1\n001,235\n002,965\nmy café,0", "labels without an image: '009'"),
+        ("009.JPEG,goldfish\n001,235\n002,965\nmy café,0", "labels without an image: '009.JPEG'"),
+        ("001,235\n002,965\nmy café,0\n001,7", "conflicting rows: '001: 235 / 7'"),
+        ('{"001": 1, "001": 2}', "conflicting values"),
+        ("id,label,class\n001,1,2\n002,1,2\nmy café,1,2", "Choose among 'label', 'class'"),
+        ("001,1,2\n002,1,2\nmy café,1,2", "Choose among 2, 3"),
+        ("001,235\n002,965\nmy café,1000", "match none.*'1000'"),
+        ("490\n361\n171\n", "devkit.*LOC_val_solution.csv"),
+        ("a.jpg,7\nb.jpg,8", "none of the first names an image"),
+        ("", "none of the first"),
+        ("PK\x03\x04\x00\x00\x08", "not a text file"),
+        ("[[" * 100_000, "nested"),
+        ("[[" * 20 + "]]" * 20, "nested"),
+    ],
+    ids=lambda text: repr(text[:40]),
+)
+def test_faults_in_label_files_are_shown(targets, text, message):
+    with pytest.raises(ValueError, match=message):
+        targets(text)
+
+
+@pytest.mark.parametrize("column", ["Second", 3, "3"])
+def test_the_label_column_can_be_chosen(targets, column):
+    assert targets("id,first,second\n001,1,235\n002,1,965\nmy café,1,0", label_column=column) == TARGETS
+
+
+def test_tiny_imagenet_is_found_from_either_folder(tmp_path):
+    save_images(tmp_path, ["images/val_0.JPEG", "images/val_1.JPEG"])
+    (tmp_path / "val_annotations.txt").write_text(
+        "val_0.JPEG\tn07880968\t0\t1\t2\t3\nval_1.JPEG\tn01440764\t0\t1\t2\t3"
+    )
+    assert ImageSet(tmp_path).targets == [965, 0] and ImageSet(tmp_path / "images", num_classes=2).targets == [1, 0]
+
+
+def test_a_name_that_fits_several_images_is_an_error(tmp_path):
+    (tmp_path / "l.csv").write_text("a/x.png,1\nx.png,0\n")
+    with pytest.raises(ValueError, match="fit several images"):
+        read_labels(tmp_path / "l.csv", ["a/x.png", "b/x.png"], None)
+
+
+def test_real_labels_go_by_the_number_in_the_name(tmp_path):
+    (tmp_path / "real.json").write_text("[[5], [], [7, 8], [9]]")
+    names = [
+        "a/ILSVRC2012_val_00000003_n01440764.JPEG",
+        "b/ILSVRC2012_val_00000001.JPEG",
+        "b/ILSVRC2012_val_00000002.JPEG",
+    ]
+    assert ImageSet(save_images(tmp_path, names), labels=tmp_path / "real.json").label_sets == [[7, 8], [5], []]
+    with pytest.raises(ValueError, match="These have none: 'cat.jpg'"):
+        read_labels(tmp_path / "real.json", ["cat.jpg"], None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "goldfish\ntench\n",
+        "\r\n goldfish \r\n\r\ntench,,\r\n",
+        "n01443537 goldfish, Carassius auratus\nn01440764 tench, Tinca tinca",
+        "wnid\tname\nn01443537\tgoldfish\nn01440764\ttench",
+        "index;name\n1;tench\n0;goldfish\n",
+        "0: goldfish\n1: tench",
+        "My fish\nClass name\ngoldfish\ntench",
+        '["goldfish", "tench"]',
+        '{"1": "tench", "0": "goldfish"}',
+        '{"0": ["n01443537", "goldfish"], "1": ["n01440764", "tench"]}',
+        '{"tench": 1, "goldfish": 0}',
+        '{"model_type": "resnet", "id2label": {"0": "goldfish", "1": "tench, Tinca tinca"}}',
+    ],
+)
+def test_class_lists(tmp_path, text):
+    (tmp_path / "classes").write_text(text)
+    root = save_images(tmp_path / "val", ["Tench/a.png", "goldfish/a.png"])
+    assert ImageSet(root, classes=tmp_path / "classes", num_classes=2).targets == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "no class names"), ('{"0": "a", "2": "b"}', "none has 1"), ('{"a": 0, "b": 0}', "none has 1"),
+     ("1,a\n2,b", "none has 0"), ('["a", null]', "None"), ('{"a": "b"}', "id2label"), ('["a",', "not valid JSON")],
+)  # fmt: skip
+def test_faults_in_class_lists(tmp_path, text, message):
+    (tmp_path / "classes").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_classes(tmp_path / "classes")
+
+
+def test_files_past_the_limit_are_refused_unread(tmp_path):
+    with open(tmp_path / "big", "wb") as file:
+        file.truncate(1 << 36)
+    for read in (read_classes, lambda path: read_labels(path, ["a.jpg"], None)):
+        with pytest.raises(ValueError, match="limit of (64|256) MiB"):
+            read(tmp_path / "big")
+
+
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
+WORD = st.text("abcdéüßXYZ", min_size=1, max_size=6)
+
+
+@given(
+    labels=st.lists(
+        st.tuples(WORD, st.sampled_from(["", " x", ", y", '"z', "; w"])).map("".join), min_size=2, max_size=6
+    ),
+    separator=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    top=st.sampled_from([[], [["file", "label"]], [["Photos of 2020"], [], [" FILE ", "Label"]]]),
+    extension=st.sampled_from(["", ".jpg", ".JPG"]),
+    backwards=st.booleans(),
+    encoding=ENCODINGS,
+    newline=NEWLINES,
+    order=st.randoms(),
+)
+def test_any_saved_table_gives_the_clean_result(
+    tmp_path, labels, separator, quoting, top, extension, backwards, encoding, newline, order
+):
+    rows = [[f"img_{index}{extension}", label] for index, label in enumerate(labels)] + [[], ["", ""]]
+    order.shuffle(rows)
+    stream = io.StringIO()
+    writer = csv.writer(stream, delimiter=separator, quoting=quoting, lineterminator=newline)
+    writer.writerows(row[::-1] if backwards else row for row in top + rows)
+    (tmp_path / "l.csv").write_bytes(stream.getvalue().encode(encoding))
+    assert read_labels(tmp_path / "l.csv", [f"img_{index}.jpg" for index in range(len(labels))], None) == labels
+
+
+@given(
+    names=st.lists(WORD, min_size=2, max_size=8, unique=True),
+    form=st.integers(0, 4),
+    encoding=ENCODINGS,
+    newline=NEWLINES,
+)
+def test_any_saved_class_list_gives_the_clean_result(tmp_path, names, form, encoding, newline):
+    values = [names, dict(enumerate(names)), {name: index for index, name in enumerate(names)}]
+    texts = [json.dumps(value, indent=1, ensure_ascii=False) for value in values]
+    texts += ["\n".join(names), "\n".join(f"{index};{name}" for index, name in enumerate(names))]
+    (tmp_path / "classes").write_bytes(texts[form].replace("\n", newline).encode(encoding))
+    assert read_classes(tmp_path / "classes") == names
+
+
+PIECES = [
+    "a.jpg",
+    "b",
+    "0",
+    "1",
+    "²",
+    ",",
+    ";",
+    "\t",
+    " ",
+    '"',
+    "\n",
+    "\n",
+    "[",
+    "]",
+    "{",
+    "}",
+    ":",
+    "label",
+    "#",
+    "n01440764",
+]
+
+
+@given(
+    st.one_of(st.binary(max_size=40), st.lists(st.sampled_from(PIECES), max_size=25).map(lambda p: "".join(p).encode()))
+)
+@pytest.mark.parametrize("role", ["labels", "classes"])
+def test_any_file_gives_a_result_or_a_clear_error(tmp_path, role, data):
+    (tmp_path / "given").write_bytes(data)
+    try:
+        images = ImageSet(save_images(tmp_path / "val", ["a.jpg", "b.jpg"]), **{role: tmp_path / "given"})
+    except ValueError as error:
+        assert "given" in str(error) or "label" in str(error) or "class" in str(error)
+    else:
+        assert len(images.targets) == 2 and max(images.targets) < len(images.classes)

@@ -1,0 +1,70 @@
+"""The package's shape, and the files that users have stored."""
+
+import ast
+import inspect
+import json
+
+import pytest
+import torch
+from support import ROOT, run_python, same_samples, score
+from torch import nn
+
+import torchtopk
+
+STORED = ROOT / "tests" / "stored"
+BATCH = torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 3.0], [0.0, 4.0, -torch.inf]]), [0, 1, 1]
+
+
+def test_the_public_names():
+    assert set(torchtopk.__all__) == {
+        *("validate", "Validator", "Tally", "Result", "predict", "split", "compare", "Restricted"),
+        *("load_checkpoint", "load_model", "load_dataset", "ImageSet", "ImageFiles", "Recipe"),
+        *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
+        *("write_report", "write_predictions", "read_predictions"),
+    }
+    assert list(inspect.signature(torchtopk.validate).parameters) == [
+        *("model", "data", "k", "forward", "outputs", "ignore_index", "device", "autocast", "max_batches"),
+        *("distributed", "fast", "progress"),
+    ]
+    manual = (ROOT / "docs/api.md").read_text("utf-8")
+    assert [name for name in torchtopk.__all__ if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "allowed"), [("scoring", set()), ("loop", {"scoring"}), ("views", {"scoring"}), ("sources", {"scoring"})]
+)
+def test_imports_go_one_way(layer, allowed):
+    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "torchtopk" / layer).glob("*.py")]
+    imports = [
+        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level == 2
+    ]
+    assert {node.module.split(".")[0] for node in imports} == allowed
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, torch; before = set(sys.modules); import torchtopk; print(*set(sys.modules) - before)"
+    loaded = set(run_python("-c", code).stdout.split())
+    assert "torchtopk" in loaded and not loaded & {
+        "torchvision",
+        "matplotlib",
+        "timm",
+        "jinja2",
+        "PIL",
+        "torch._dynamo",
+    }
+
+
+def test_a_stored_result_of_format_1_has_todays_meaning():
+    stored, today = json.loads((STORED / "result-1.json").read_text()), score(*BATCH, k=(1, 2)).to_dict()
+    assert stored | {"loss": pytest.approx(stored["loss"])} == {name: today[name] for name in stored}
+
+
+def test_stored_predictions_of_format_1_open():
+    assert same_samples(torchtopk.read_predictions(STORED / "predictions-1.csv"), score(*BATCH, k=(1, 2)), 1e-6)
+
+
+def test_a_stored_validator_of_format_1_resumes():
+    validator = torchtopk.Validator(nn.Identity(), [BATCH], every=2, k=(1, 2))
+    validator.load_state_dict(torch.load(STORED / "validator-1.pt", weights_only=True))
+    assert validator.step() and [row["step"] for row in validator.history] == [2, 4] and validator.best["step"] == 2
+    assert validator.history[-1]["train_top1"] == 2 / 3

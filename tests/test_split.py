@@ -1,0 +1,54 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SAMPLE, Pairs
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torchvision import transforms
+
+from torchtopk import load_dataset, split
+
+
+@given(st.lists(st.integers(2, 40), min_size=1, max_size=12), st.floats(0.01, 0.99), st.integers(0, 9))
+def test_every_class_is_in_both_parts_in_proportion(sizes, fraction, seed):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    train, validation = split(TensorDataset(labels, labels), fraction, seed=seed)
+    assert sorted(train.indices + validation.indices) == list(range(len(labels)))
+    held = Counter(labels[validation.indices].tolist())
+    assert all(0 < held[one] < size and abs(held[one] - size * fraction) <= 1 for one, size in enumerate(sizes))
+
+
+def test_the_seed_alone_decides():
+    data, state = Pairs(torch.arange(100), torch.arange(100) % 3), torch.get_rng_state()
+    parts = [split(data, 0.25, seed=seed)[1].indices for seed in (0, 0, 1)]
+    assert parts[0] == parts[1] != parts[2] and len(parts[0]) == 25 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_listed_labels_load_nothing():
+    data = Pairs(torch.arange(20), None)
+    data.targets = ["a", "b"] * 10
+    _, validation = split(ConcatDataset([Subset(data, range(10)), data]), 0.2)
+    assert len(validation) == 6 and data.loaded == 0
+
+
+def test_the_validation_part_has_its_own_transform():
+    data = load_dataset("fashion-mnist", SAMPLE, transform=lambda image: "augmented")
+    train, validation = split(Subset(data, range(100)), 0.2, transform=transforms.ToTensor())
+    assert train[0][0] == data[0][0] == "augmented" and validation[0][0].shape == (1, 28, 28)
+    _, negated = split(TensorDataset(torch.ones(4), torch.zeros(4)), 0.5, transform=torch.neg)
+    assert negated[0] == (-1, 0)
+
+
+def test_an_augmentation_that_cannot_be_replaced_is_an_error():
+    data = Pairs(torch.arange(4), [0] * 4)
+    data.targets, data.augment = data.answers, data.__dict__.pop("transform") or torch.neg
+    with pytest.raises(ValueError, match="`augment`"):
+        split(data, 0.5, transform=torch.abs)
+
+
+@pytest.mark.parametrize(("labels", "fraction"), [([0, 0], 0), ([0, 0], 20), ([0, 1], 0.5), ([], 0.5)])
+def test_impossible_splits(labels, fraction):
+    with pytest.raises(ValueError, match="fraction|no class has two"):
+        split(TensorDataset(torch.tensor(labels), torch.tensor(labels)), fraction)

@@ -1,0 +1,220 @@
+"""The forms of data that a pass takes, and what it says of them."""
+
+import io
+import sys
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import Pairs, noisy, oracle, same_samples, score
+from torch import nn
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
+from tqdm import tqdm
+
+from torchtopk import Restricted, Tally, Validator, predict, validate
+
+X, Y = noisy(50)
+EXPECTED = score(X, Y)
+
+
+class Returning(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.wrap = wrap
+
+    def forward(self, x):
+        return self.wrap(x)
+
+
+class Keywords(nn.Module):
+    def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
+        assert labels is None and not kwargs
+        return SimpleNamespace(logits=input_ids * attention_mask)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        return ((x * 1, y) for x, y in super().__iter__())
+
+
+@pytest.mark.parametrize(
+    "data",
+    [[(X, Y)], [[X, Y]], [namedtuple("Batch", "x y")(X, Y)], [{"image": X, "label": Y, "id": Y}],
+     [UserDict(spectrum=X, target=Y, name=["a"] * 50)], TensorDataset(X, Y), Pairs(X, Y), Stream(),
+     DataLoader(Stream(), 7), DataLoader([(X[:9], Y[:9]), (X[9:], Y[9:])], batch_size=None)],
+)  # fmt: skip
+def test_forms_of_data(device, data):
+    assert same_samples(validate(nn.Identity(), data, device=device), EXPECTED, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: (x, -x), lambda x: [x.sum(), x], lambda x: SimpleNamespace(logits=x), lambda x: {"logits": x}]
+)
+def test_forms_of_output(wrap):
+    assert same_samples(validate(Returning(wrap), [(X, Y)]), EXPECTED)
+
+
+def test_a_dict_goes_in_by_keyword():
+    batch = {"input_ids": X, "attention_mask": torch.ones(1), "labels": Y, "idx": Y}
+    assert same_samples(validate(Keywords(), [batch]), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("model", "batch"),
+    [(nn.Identity(), (X, Y, Y)), (nn.Identity(), X), (nn.Identity(), {"a": X, "b": X, "label": Y}),
+     (nn.Identity(), {"x": X}), (Returning(lambda x: {"out": x}), (X, Y))],
+)  # fmt: skip
+def test_other_forms_show_the_forward_to_write(model, batch):
+    with pytest.raises(TypeError, match=r"def forward\(model, batch\)"):
+        validate(model, [batch])
+
+
+def test_forward_gets_the_batch_on_the_device(device):
+    @dataclass(frozen=True)
+    class Batch:
+        parts: dict
+        labels: torch.Tensor
+
+    def forward(model, batch):
+        assert batch.parts["x"][0].device.type == batch.labels.device.type == device.type
+        return model(batch.parts["x"][0]), batch.labels
+
+    model = nn.PReLU(init=1.0).to(device)
+    assert same_samples(validate(model, [Batch({"x": [X]}, Y)], forward=forward), EXPECTED, 1e-6)
+    with pytest.raises(TypeError, match=r"return \(outputs, targets\)"):
+        validate(model, [(X, Y)], forward=lambda model, batch: batch[0])
+
+
+@pytest.mark.parametrize("kind", [Pairs, TensorDataset])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data: DataLoader(data, 8, shuffle=True),
+        lambda data: DataLoader(data, 8, shuffle=True, num_workers=2),
+        lambda data: DataLoader(data, 8, shuffle=True, num_workers=2, persistent_workers=True, in_order=False),
+        lambda data: DataLoader(data, 8, sampler=SubsetRandomSampler(torch.arange(10, 40))),
+        lambda data: DataLoader(data, 8, sampler=WeightedRandomSampler(torch.ones(50), 70)),
+        lambda data: DataLoader(data, batch_sampler=[[9, 3], [40], [1, 2, 0]]),
+        lambda data: DataLoader(data, None, sampler=BatchSampler(SubsetRandomSampler(range(50)), 8, False)),
+        lambda data: OwnIteration(data, 8, shuffle=True),
+        lambda data: tqdm(DataLoader(data, 8, shuffle=True), disable=True),
+    ],
+)
+def test_the_index_is_the_place_in_the_dataset(kind, make):
+    loader = make(kind(X, Y))
+    for _ in range(2):
+        torch.rand(1)
+        result = validate(nn.Identity(), loader)
+        assert result.samples.index.tolist() != sorted(result.samples.index.tolist()) and not result.left_out
+        assert torch.equal(result.samples.probabilities, EXPECTED.samples.probabilities[result.samples.index])
+
+
+def test_rows_that_cannot_be_traced_say_so():
+    loader = DataLoader(Pairs(X, Y), 10, shuffle=True, collate_fn=lambda samples: default_collate(samples[1:]))
+    assert validate(nn.Identity(), loader).samples.index.tolist() == [-1] * 45
+
+
+@pytest.mark.parametrize("data", [Pairs(X, Y), TensorDataset(X, Y), Stream()])
+def test_a_dropped_tail_is_counted(data):
+    result = validate(nn.Identity(), DataLoader(data, 8, drop_last=True))
+    assert (result.count, result.left_out) == (48, 2) and "2 left out" in str(result)
+
+
+def test_max_batches_loads_no_more():
+    data = Pairs(X, Y)
+    result = validate(nn.Identity(), DataLoader(data, 8), max_batches=2)
+    assert (result.count, result.left_out, data.loaded) == (16, 34, 16)
+    assert validate(nn.Identity(), iter(lambda: (X, Y), None), max_batches=3).count == 150
+
+
+def test_too_many_samples_are_refused_before_any_is_loaded():
+    with pytest.raises(ValueError, match="at most 100,000,000"):
+        validate(nn.Identity(), DataLoader(range(10**12), 64, shuffle=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"outputs": "odds"}, "outputs must"), ({"max_batches": 0}, "max_batches"), ({"autocast": True}, "autocast"),
+     ({"distributed": "yes"}, "distributed"), ({"data": X}, "two tensors"), ({"model": len}, "torch.nn.Module")],
+)  # fmt: skip
+def test_bad_options(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        validate(**{"model": nn.Identity(), "data": [(X, Y)], **options})
+
+
+@pytest.mark.parametrize("labels", [Y, Y.float(), nn.functional.one_hot(Y)])
+def test_scoring_never_reads_the_device(labels):
+    """A meta tensor has no values, so any wait for them would raise."""
+    tally, validator = Tally(), Validator(nn.Identity(), [], every=1)
+    for rows in (50, 50, 50_000):
+        for update in (tally.update, validator.track):
+            update(torch.empty(rows, 7, device="meta"), torch.cat([labels] * (rows // 50)).to("meta"))
+    assert tally.rows == 50_100
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_the_batch_loop_does_not_wait_for_a_gpu():
+    def batches():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield from [(X, Y)] * 200
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    assert validate(nn.Linear(7, 7).cuda(), batches()).count == 10_000
+
+
+@pytest.mark.parametrize(
+    ("terminal", "delay", "progress", "shown"),
+    [(True, 0, None, True), (False, 0, None, False), (True, 600, None, False), (True, 0, False, False),
+     (False, 0, True, True)],
+)  # fmt: skip
+def test_the_progress_bar(monkeypatch, terminal, delay, progress, shown):
+    stream = io.StringIO()
+    stream.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr("torchtopk.loop.progress._DELAY", delay)
+    validate(nn.Identity(), [(X, Y)], progress=progress)
+    assert ("validating" in stream.getvalue()) == shown
+
+
+def test_the_bar_nests_under_the_users(monkeypatch, capsys):
+    monkeypatch.setattr("torchtopk.loop.progress._DELAY", 0)
+    for _ in tqdm(range(1), desc="training"):
+        validate(nn.Identity(), [(X, Y)], progress=True)
+    assert "\n\rvalidating" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("inputs", [X, TensorDataset(X), Pairs(X, Y), [X[:3], X[3:]], DataLoader(X, 8), [{"x": X}]])
+def test_predict(device, inputs):
+    model = nn.Dropout()
+    found = predict(model, inputs, k=3, device=device)
+    assert found.classes.tolist() == oracle(X, Y)[0][:, :3].tolist() and model.training
+    torch.testing.assert_close(found.probabilities, X.softmax(1).topk(3).values)
+
+
+def test_predict_says_how_to_pass_one_input():
+    with pytest.raises(ValueError, match=r"inputs\[None\]"):
+        predict(nn.Identity(), X[0])
+
+
+@pytest.mark.parametrize("model", [nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1)])
+def test_restricted_ranks_only_the_given_classes(model):
+    present, labels = torch.tensor([1, 4, 6]), Y % 3
+    result, expected = validate(Restricted(model, [6, 1, 4]), [(X, present[labels])]), score(X[:, present], labels)
+    assert result.accuracy == expected.accuracy and result.loss == pytest.approx(expected.loss)

@@ -1,0 +1,161 @@
+import csv
+import itertools
+import pickle
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from support import SAMPLE, Pairs, colour_model, noisy, same_samples, save_images, score
+from test_validator import replay
+from torch import nn
+from torch.utils.data import DataLoader, Subset
+from torchvision import transforms
+
+import torchtopk
+from torchtopk.views.style import GREEN, GREY
+
+NASTY = [
+    "<script>alert(1)</script>",
+    "$\\broken{$",
+    "=cmd|' /C calc'!A0",
+    "'quoted",
+    "a, b",
+    "very long name " * 8,
+    "{{ 7*7 }}",
+]
+
+
+def texts(figure):
+    return "\n".join(text.get_text() for text in figure.findobj(lambda artist: hasattr(artist, "get_text")))
+
+
+def pictures_of(outputs, targets):
+    return Pairs(torch.rand(len(targets), 3, 8, 8), targets)
+
+
+def test_the_right_image_is_drawn_after_a_shuffled_pass():
+    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.3], [0.1])])
+    whole = torchtopk.load_dataset("fashion-mnist", SAMPLE, transform=transform)
+    loader = DataLoader(Subset(whole, range(100, 300)), 32, shuffle=True)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    figure = torchtopk.plot_predictions(torchtopk.validate(model, loader), loader, select=[7, 150])
+    for cell, index in enumerate([107, 250]):
+        image, bars = figure.axes[2 * cell : 2 * cell + 2]
+        assert np.array_equal(image.images[0].get_array()[..., 0], whole.data[index])
+        chances, order = model(whole[index][0]).softmax(1)[0].sort(descending=True)
+        assert [bar.get_width() for bar in bars.patches] == pytest.approx(chances.tolist(), abs=1e-5)
+        assert [label.get_text() for label in bars.get_yticklabels()] == [whole.classes[one] for one in order]
+        colours = [GREEN if one == whole.targets[index] else GREY for one in order]
+        assert [to_hex(bar.get_facecolor()) for bar in bars.patches] == colours
+
+
+def test_selections_and_titles():
+    outputs = torch.tensor([[9.0, 0, 0], [0, 0.1, 0], [0, 5, -9], [0, 9, 7]])
+    result, data = score(outputs, [0, 1, 2, 2], k=2), pictures_of(outputs, [0] * 4)
+    for select, title in {
+        None: "✗ Wrong. Predicted: 1 (99.3%)\nTrue: 2 (not in the top 2)",
+        "unsure": "✓ Right. Predicted: 1 (35.6%)\nTrue: 1",
+        (3,): "✗ Wrong. Predicted: 1 (88.1%)\nTrue: 2",
+    }.items():
+        assert torchtopk.plot_predictions(result, data, select=select, count=1).texts[0].get_text() == title
+    assert len(torchtopk.plot_predictions(result, data, select="mistakes").texts) == 2
+    unlabelled = torchtopk.plot_predictions(torchtopk.predict(nn.Identity(), outputs), data.inputs * 7 - 3)
+    assert unlabelled.texts[0].get_text() == "Predicted: 0 (100.0%)"
+    for options in ({"select": [9]}, {"select": "best"}, {"classes": ["a"]}):
+        with pytest.raises(ValueError, match="expected|select must"):
+            torchtopk.plot_predictions(result, data, **options)
+
+
+@pytest.mark.parametrize("classes", [7, 1000])
+def test_names_stay_text_and_inside_the_plots(classes):
+    outputs, targets = noisy(300, classes)
+    result, names = score(outputs, targets), list(itertools.islice(itertools.cycle(NASTY), classes))
+    for figure in (
+        torchtopk.plot_predictions(result, pictures_of(outputs, targets), classes=names),
+        torchtopk.plot_confusion(result, classes=names),
+    ):
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        box = figure.get_tightbbox(canvas.get_renderer())
+        assert NASTY[1] in texts(figure) and min(box.x0, box.y0) >= 0
+        assert box.x1 <= figure.get_figwidth() and box.y1 <= figure.get_figheight()
+
+
+def test_history_marks_the_best_pass_and_the_onset_of_overfitting():
+    *_, validator = replay([3, 1, 2, 3, 4, 5], [6, 5, 4, 3, 2, 1])
+    figure = torchtopk.plot_history(validator.history)
+    assert "best (step 2)" in texts(figure) and "overfitting (step 5)" in texts(figure)
+    assert list(figure.axes[0].lines[1].get_ydata()) == pytest.approx([3, 1, 2, 3, 4, 5])
+    with pytest.raises(ValueError, match="empty"):
+        torchtopk.plot_history([])
+
+
+def test_a_plot_is_a_figure_that_a_notebook_shows():
+    result = score(*noisy())
+    figure = torchtopk.plot_calibration(result)
+    assert f"{result.calibration().error:.2%}" in texts(figure) and figure._repr_png_().startswith(b"\x89PNG")
+    assert isinstance(pickle.loads(pickle.dumps(figure)), Figure)
+
+
+def test_the_csv_is_safe_in_a_spreadsheet_and_reads_back_whole(tmp_path):
+    save_images(tmp_path / "val", ["=red_1.png", "'blue_1.png", "-red_2.png"])
+    (tmp_path / "l.json").write_text('{"=red_1.png": "@red", "\'blue_1.png": "+blue", "-red_2.png": "+blue"}')
+    images = torchtopk.ImageSet(tmp_path / "val", labels=tmp_path / "l.json", transform=transforms.ToTensor())
+    result = torchtopk.validate(colour_model(("blue", "red")), images)
+    torchtopk.write_predictions(result, tmp_path / "p.csv", classes=images.classes)
+    with open(tmp_path / "p.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.reader(file))
+    assert rows[3][:4] == ["2", "'=red_1.png", "1", "'@red"] and not any(
+        cell[0] in "=+-@" for row in rows for cell in row
+    )
+    back = torchtopk.read_predictions(tmp_path / "p.csv")
+    assert same_samples(back, result) and list(back.paths.values()) == images.relative_paths
+
+
+def test_results_from_different_folders_are_not_compared(tmp_path):
+    folders = [save_images(tmp_path / name, [f"blue/{name}.png", "red/x.png"]) for name in "ab"]
+    sets = [torchtopk.ImageSet(folder, transform=transforms.ToTensor()) for folder in folders]
+    with pytest.raises(ValueError, match="different data.*blue/a.png"):
+        torchtopk.compare(*(torchtopk.validate(colour_model(("blue", "red")), images) for images in sets))
+
+
+def test_a_large_report_is_small_and_self_contained(tmp_path):
+    outputs, targets = noisy(50_000, 1000)
+    data = Pairs(torch.rand(1, 3, 300, 300).expand(50_000, -1, -1, -1), targets)
+    torchtopk.write_report(score(outputs, targets), tmp_path / "r.html", dataset=data)
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert (tmp_path / "r.html").stat().st_size < 5e6 and page.count("<figure>") == 24
+    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"} and "url(" not in page
+
+
+@pytest.mark.parametrize("outputs", [torch.eye(3) * 9, torch.full((3, 3), torch.nan)])
+def test_a_report_of_a_perfect_or_a_broken_model(tmp_path, outputs):
+    torchtopk.write_report(score(outputs, [0, 1, 2]), tmp_path / "r.html")
+    assert "No class was taken for another" in (tmp_path / "r.html").read_text("utf-8")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_report_in_a_browser(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    outputs, targets = noisy()
+    result, (*_, validator) = score(outputs, targets), replay([2, 1])
+    options = {"dataset": pictures_of(outputs, targets), "history": validator.history, "about": {"data": NASTY[0]}}
+    torchtopk.write_report(result, tmp_path / "r.html", classes=NASTY, **options)
+    with playwright.sync_playwright() as driver:
+        page, events = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+        page.on("dialog", lambda dialog: events.append(dialog.dismiss()))
+        page.on("pageerror", events.append)
+        page.goto((tmp_path / "r.html").as_uri())
+        by_f1 = [NASTY[row["class"]].strip() for row in sorted(result.per_class(), key=lambda row: row["f1"])]
+        for expected in (by_f1, by_f1[::-1]):
+            page.get_by_role("button", name="F1").click()
+            assert page.locator("#classes tbody td.name").all_inner_texts() == expected
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert not events

@@ -1,0 +1,50 @@
+"""What a command prints and writes."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..views.files import check_writable, replacing
+
+_OUTPUTS = ("json", "predictions", "report", "plot")
+_INPUTS = ("checkpoint", "labels", "classes", "a", "b")
+
+
+class Output(NamedTuple):
+    text: str
+    data: dict[str, Any]
+    write: Callable[[], None] = lambda: None  # the command's other files
+
+    def deliver(self, json_path: str | None) -> None:
+        """The figures come first, so that a full disk does not lose them; a closed pipe does not lose the files."""
+        document = json.dumps(self.data, indent=2, allow_nan=False)
+        try:
+            print(document if json_path == "-" else self.text, flush=True)
+        finally:
+            if json_path and json_path != "-":
+                with replacing(json_path) as file:
+                    file.write(document + "\n")
+            self.write()
+
+
+def check_paths(args: Namespace) -> None:
+    """Before the work starts."""
+    inputs = [
+        *(getattr(args, name, None) for name in _INPUTS),
+        *getattr(args, "checkpoints", ()),
+        *getattr(args, "images", ()),
+    ]
+    taken = {Path(path).resolve() for path in inputs if path}
+    for name in _OUTPUTS:
+        if (path := getattr(args, name, None)) is None or (name, path) == ("json", "-"):
+            continue
+        if path == "-":
+            raise ValueError(f"--{name} needs a file; only --json can go to standard output")
+        if Path(path).resolve() in taken:
+            raise ValueError(f"--{name} {path} would overwrite another file of this command")
+        taken.add(Path(path).resolve())
+        if os.environ.get("RANK", "0") == "0":
+            check_writable(path)
