@@ -37,6 +37,10 @@ class Config:
     rate: float = 0.1
 
 
+class AttributeDict(dict):
+    pass
+
+
 class Schedule(enum.Enum):
     COSINE = 1
 
@@ -47,6 +51,8 @@ METADATA = {
     "matrix": np.eye(2, dtype=np.int64),
     "when": datetime.datetime(2020, 1, 1),
     "log": collections.defaultdict(list, loss=[1.0]),
+    "recent": collections.deque([1.0, 2.0], 5),
+    "hyper_parameters": AttributeDict(lr=0.1),
     "version": torch.__version__,
     "config": Config(),
     "schedule": Schedule.COSINE,

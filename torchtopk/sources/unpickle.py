@@ -31,6 +31,15 @@ class Inert:
         self.state = state
 
 
+def _stand_in(name: str) -> type:
+    """The safe loader fills only plain dicts and lists, so other containers open as those."""
+    if name == "collections.deque":
+        return type(name, (), {"__new__": lambda *_: []})
+    if name.lower().endswith(("dict", "cfgnode")):
+        return type(name, (), {"__new__": lambda *_: collections.OrderedDict()})
+    return type(name, (Inert,), {})
+
+
 def open_file(path: Path, trust: bool) -> Any:
     """The file's contents, on the CPU."""
     if not path.is_file():
@@ -50,7 +59,7 @@ def open_file(path: Path, trust: bool) -> Any:
             already = torch.serialization.get_safe_globals()  # leaving the block would take these off the user's list
             with torch.serialization.safe_globals([one for one in _harmless() if one not in already]):
                 unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
-                with torch.serialization.safe_globals([(type(name, (Inert,), {}), name) for name in unknown]):
+                with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
                     # Mapped, so that an optimiser's state is never read.
                     return torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
     except Exception as error:  # a damaged file fails in many ways
@@ -72,7 +81,7 @@ def _harmless() -> list[Any]:
     scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
     dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefdUSO"}
     return [
-        *(argparse.Namespace, types.SimpleNamespace, collections.defaultdict, collections.deque),
+        *(argparse.Namespace, types.SimpleNamespace),
         *(datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone, torch.torch_version.TorchVersion),
         *(list, dict, tuple, int, float, str, bool, range, slice, frozenset, np.ndarray, np.dtype, *dtypes),
         *((scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),

@@ -1,0 +1,1 @@
+"""torchtopk against its peers on the same work. Run `python -m benchmarks --help`."""
