@@ -185,10 +185,10 @@ def test_fast_folds_and_regroups(monkeypatch):
     model.register_forward_hook(lambda module, inputs, outputs: sizes.append(len(outputs)))
     batches = [
         noisy(300),
-        noisy(300),
+        noisy(800),
         [part.double() for part in noisy(5)],
         {"x": torch.eye(7), "y": range(7)},
         noisy(3),
     ]
     result = validate(model, batches, fast=True)
-    assert sizes[2:] == [512, 88, 5, 7, 3] and same_samples(result, validate(model, batches), 1e-6)
+    assert sizes[2:] == [1024, 76, 5, 7, 3] and same_samples(result, validate(model, batches), 1e-6)

@@ -1,6 +1,9 @@
 """The `torchtopk` command."""
 
+import ctypes
+import gc
 import os
+import platform
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -13,6 +16,20 @@ from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
 from .output import check_paths
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+
+
+def program() -> int:
+    """`main`, with the settings that only the owner of a process may choose."""
+    gc.set_threshold(200_000)  # collecting during the imports, and at exit, would cost over a second
+    if platform.libc_ver()[0] == "glibc":  # reuse freed activations; fresh pages are a sixth of ResNet-50's time
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

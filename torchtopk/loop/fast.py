@@ -6,6 +6,7 @@ The copy is made from the current weights each pass, and used only if it agrees 
 import copy
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,7 +17,7 @@ from .batches import Forward, is_pair, map_leaves
 from .wrappers import is_compiled, is_sharded, unwrap
 
 _INPUT_NUMBERS = 1_250_000  # a forward's worth on the CPU: eight 224-pixel images
-_MOST_ROWS = 512
+_MOST_ROWS = 1024
 
 
 def speed_up(
@@ -60,18 +61,29 @@ def _agree(got: Tensor, expected: Tensor) -> bool:
 
 def _quick_copy(model: nn.Module, fold: bool) -> nn.Module:
     """Convolutions in channels-last layout, with their BatchNorms folded in. Other weights are shared."""
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    if not convolutions:
-        return model
     quick = copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if weight.ndim != 4})
-    if fold and any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+    kinds = {type(module) for module in model.modules()}
+    if fold and {nn.Conv2d, nn.BatchNorm2d} <= kinds:
         from torch.fx.experimental.optimization import fuse
 
         quick = fuse(quick, inplace=True)
+    onednn = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     for module in quick.modules():
         if isinstance(module, nn.Conv2d):
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+        elif type(module) is nn.Linear and onednn and module.weight.is_cpu and "forward" not in vars(module):
+            vars(module)["forward"] = partial(_linear, module.weight, module.bias)
     return quick
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    """For many rows, as a 1x1 convolution: oneDNN runs that, with AVX-512 on processors where MKL uses none."""
+    rows = inputs.numel() // weight.shape[1]
+    if rows < 256 or inputs.dtype != torch.float32:
+        return nn.functional.linear(inputs, weight, bias)
+    pixels = inputs.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
+    outputs = nn.functional.conv2d(pixels, weight[:, :, None, None], bias)
+    return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
 
 
 def _stackable(batch: Any) -> bool:
@@ -101,10 +113,10 @@ def _regroup(batches: Iterator[Any], rows: int) -> Iterator[Any]:
         if form is None:
             yield batch
             continue
-        start = 0
-        while start < len(batch[0]):
+        start, size = 0, len(batch[0])
+        while start < size:
             group = group if filled else [column.new_empty(rows, *column.shape[1:]) for column in batch]
-            count = min(rows - filled, len(batch[0]) - start)
+            count = min(rows - filled, size - start)
             for into, column in zip(group, batch, strict=True):
                 into[filled : filled + count] = column[start : start + count]
             start, filled = start + count, (filled + count) % rows

@@ -17,7 +17,7 @@ def best_classes(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The k best `(values, classes)` of each row, in order. A row with NaN has NaN as its first value."""
     width = scores.shape[1]
     if can_read(scores) and scores.dtype == torch.float32 and 6 * k <= width <= 1 << _CLASS_BITS:
-        parts = [_from_shortlist(rows, k) or _from_topk(rows, k) for rows in scores.split(_KEY_ROWS)]
+        parts = [_from_shortlist(rows, k) or _from_topk(rows, k) for rows in scores.contiguous().split(_KEY_ROWS)]
         return torch.cat([values for values, _ in parts]), torch.cat([classes for _, classes in parts])
     return _from_topk(scores, k)
 
@@ -52,7 +52,7 @@ def _from_shortlist(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
     more: only those are sorted. None where that does not narrow things down (NaN, or masses of ties).
     """
     rows, width = scores.shape
-    size = min(128, 1 << (width // (3 * k)).bit_length() - 1)
+    size = min(64, 1 << (width // (3 * k)).bit_length() - 1)
     count = width // size
     blocks, tail = scores[:, : count * size].unflatten(1, (count, size)), scores[:, count * size :].numpy()
     maxima = blocks.amax(2).numpy()
@@ -64,7 +64,7 @@ def _from_shortlist(scores: Tensor, k: int) -> tuple[Tensor, Tensor] | None:
 
     row = found // count
     block = found - row * count
-    inside = blocks.numpy()[row, block]
+    inside = blocks.numpy().view(f"V{4 * size}")[row, block].view(np.float32)  # each block is copied as one item
     spot = np.flatnonzero(inside >= floor[row, None])
     tail_row, tail_column = np.nonzero(tail >= floor[:, None])
     which = spot // size

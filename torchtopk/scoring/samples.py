@@ -1,7 +1,10 @@
 """The table that every figure is computed from."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -32,4 +35,13 @@ class Samples:
 
     def hits(self, k: int) -> Tensor:
         """For each sample, whether its true class is among its k best."""
-        return (self.classes[:, :k] == self.target[:, None]).any(1)
+        return self._place < min(k, self.classes.shape[1])
+
+    @cached_property
+    def _place(self) -> Tensor:
+        """The true class's place among the best, from 0; past their end if it is not there."""
+        depth = self.classes.shape[1]
+        row, column = np.divmod(np.flatnonzero(self.classes.numpy() == self.target.int().numpy()[:, None]), depth)
+        place = np.full(len(self), depth, dtype=np.int32)
+        place[row] = column
+        return torch.from_numpy(place)

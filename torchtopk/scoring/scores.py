@@ -14,7 +14,7 @@ from torch import Tensor
 from .ranking import best_classes, can_read
 
 KINDS = ("logits", "log_probs", "probs")
-_CACHE_BLOCK = 1 << 20  # scores normalised at a time on the CPU
+_CACHE_BLOCK = 1 << 19  # scores normalised at a time on the CPU
 _SUM_TOLERANCE = 0.01  # how far from 1 probabilities may sum; bfloat16 rounding alone gives 0.004
 
 
@@ -84,8 +84,10 @@ def _spread(outputs: Tensor, best: Tensor, best_class: Tensor) -> Tensor:
     if width < 32:  # log_softmax does not vectorise rows this short
         return (outputs - best).exp_().sum(1).log_()
     step = max(2, _CACHE_BLOCK // width) if outputs.is_cpu else rows
+    scratch = outputs.new_empty(min(step, rows), width)
     blocks = zip(outputs.split(step), best_class.split(step), strict=True)
-    return -torch.cat([block.log_softmax(1).gather(1, column) for block, column in blocks])[:, 0]
+    found = [torch.log_softmax(block, 1, out=scratch[: len(block)]).gather(1, column) for block, column in blocks]
+    return -torch.cat(found)[:, 0]
 
 
 def are_probabilities(outputs: Tensor) -> Tensor:

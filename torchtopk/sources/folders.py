@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 
 from .classes import WORDNET_ID
@@ -48,9 +49,7 @@ def _walk(folder: str, prefix: str, parents: tuple[str, ...]) -> Iterator[str]:
 
 def _visible(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        return sorted(
-            (one for one in entries if one.name[0] != "." and one.name != "__MACOSX"), key=lambda one: one.name
-        )
+        return sorted((one for one in entries if one.name[0] != "." and one.name != "__MACOSX"), key=attrgetter("name"))
 
 
 def subfolders(root: Path) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads a prediction CSV back into a Result."""
 
-import math
+from array import array
+from operator import itemgetter
 from os import PathLike
 from pathlib import Path
 
@@ -24,21 +25,23 @@ def read_predictions(path: str | PathLike[str]) -> Result:
         raise ValueError(f"{path} is not a prediction file: expected the columns {some(_NEEDED, 8)} of --predictions")
     at = {name: column for column, name in enumerate(header)}
     depth = next(k for k in range(1, len(header)) if not {f"index_{k + 1}", f"probability_{k + 1}"} <= at.keys())
-    whole = [at[name] for name in ("index", "true_index", "num_classes", *(f"index_{k + 1}" for k in range(depth)))]
-    real = [at[name] for name in ("loss", *(f"probability_{k + 1}" for k in range(depth)))]
+    ranks = range(1, depth + 1)
+    whole = itemgetter(*(at[name] for name in ("index", "true_index", "num_classes", *(f"index_{k}" for k in ranks))))
+    real = itemgetter(*(at[name] for name in ("loss", *(f"probability_{k}" for k in ranks))))
 
-    integers, floats, paths, has_loss, kind = [], [], [], False, ""
+    integers, floats, paths, has_loss, kind = array("q"), array("d"), [], False, ""
     for line, cells in table:
         try:
-            integers.append([int(cells[column]) for column in whole])
-            floats.append([float(cells[column].lstrip("'").replace(",", ".") or math.nan) for column in real])
+            integers.extend(map(int, whole(cells)))
+            floats.extend([float(cell.replace(",", ".") or "nan") for cell in real(cells)])
             paths.append(cells[at["path"]].removeprefix("'"))
-            has_loss, kind = has_loss or bool(cells[real[0]]), cells[at["outputs"]]
-        except (ValueError, IndexError) as error:
+            has_loss, kind = has_loss or bool(cells[at["loss"]]), cells[at["outputs"]]
+        except (ValueError, IndexError, OverflowError) as error:
             raise ValueError(f"{path}, line {line}: expected a row of predictions ({error})") from None
-    if not integers:
+    if not paths:
         raise ValueError(f"{path} holds no predictions")
-    numbers, values = torch.tensor(integers), torch.tensor(floats, dtype=torch.float64)
+    numbers = torch.frombuffer(integers, dtype=torch.int64).view(len(paths), -1)
+    values = torch.frombuffer(floats, dtype=torch.float64).view(len(paths), -1)
     index, target, loss = numbers[:, 0].clone(), numbers[:, 1].clone(), values[:, 0].clone()
     return Result(
         Samples(index, target, loss, numbers[:, 3:].int(), values[:, 1:].float()),
