@@ -115,6 +115,7 @@ def scenarios(rank, world, device):
     yield "accelerate, split", partial(accelerated, eleven, split_batches=True)
     yield "accelerate, dispatched", partial(accelerated, eleven, dispatch_batches=True)
     yield "accelerate, seedable", partial(accelerated, eleven, True, use_seedable_sampler=True)
+    yield "accelerate, stateful", partial(accelerated, eleven, use_stateful_dataloader=True)
     yield "accelerate, stream", partial(accelerated, Stream(eleven))
     yield "accelerate, sharded stream", partial(accelerated, Stream(eleven), dispatch_batches=False)
     yield "accelerate drops", partial(accelerated, data(50), drop_last=True)

@@ -29,6 +29,9 @@ def folder(transform):
 def loader():
     return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, shuffle=True)
 
+def dropping():
+    return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, drop_last=True)
+
 def stall(image):
     if image.size != (256, 256):
         pathlib.Path("started").touch()
@@ -80,6 +83,11 @@ def test_the_table_and_the_files(command):
 )  # fmt: skip
 def test_every_source_of_data_is_matched_by_name(command, data):
     assert figures(command, "eval", "good.pt", *MODEL, "--data", *data)["accuracy"]["1"] == 6 / 7
+
+
+def test_a_factorys_dropped_tail_is_counted(command):
+    found = figures(command, "eval", "good.pt", *MODEL, "--data", "own.py:dropping")
+    assert (found["count"], found["left_out"]) == (6, 1)
 
 
 def test_the_class_file_comes_before_the_checkpoints_list(command, tmp_path):

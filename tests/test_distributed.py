@@ -45,7 +45,7 @@ def test_sharded_loaders(ranks, loader, size, shuffle):
 @pytest.mark.parametrize(
     "name",
     ["whole set", "own sampler", "own subset", "one stream"]
-    + [f"accelerate, {mode}" for mode in ("split", "dispatched", "seedable", "stream", "sharded stream")],
+    + [f"accelerate, {mode}" for mode in ("split", "dispatched", "seedable", "stateful", "stream", "sharded stream")],
 )
 def test_each_sample_counts_once(ranks, name):
     assert_as_one_process(outcomes(ranks, name), 11)

@@ -33,6 +33,7 @@ def targets(tmp_path):
         "001.JPEG 235\n002.JPEG 965\nmy café.JPEG 0\n",
         "001.JPEG German shepherd\n002.JPEG   burrito\nmy café.JPEG tench, Tinca tinca",
         "id,breed\nmy café,tench\n002,BURRITO\n001,german_shepherd\n",
+        "id,label\n1,2.35e+02\n2,9.650000E+02\nmy café,0E+00\n",
         "id,label\n1,235.0\n2,965.0\nmy café,0.0\n",
         "label;file\nGerman shepherd;C:\\val\\001.jpeg\nburrito;./002.JPEG\ntench;val/my cafe\u0301.JPEG\n",
         "ImageId,PredictionString\n001,n02106662 1 2 3 4 n02106662 5 6 7 8\n002,n07880968 1 2\nmy café,n01440764 1\n",
@@ -59,6 +60,8 @@ def test_label_files(targets, text):
         ("id,label,class\n001,1,2\n002,1,2\nmy café,1,2", "Choose among 'label', 'class'"),
         ("001,1,2\n002,1,2\nmy café,1,2", "Choose among 2, 3"),
         ("001,235\n002,965\nmy café,1000", "match none.*'1000'"),
+        ("001,235\n002,n/a\nmy café,0", r"1 of 3 labels match none .*\): 'n/a'"),
+        ("id,label\n001,tench, Tinca tinca\n002,1\nmy café,0", "more cells than the header"),
         ("490\n361\n171\n", "devkit.*LOC_val_solution.csv"),
         ("a.jpg,7\nb.jpg,8", "none of the first names an image"),
         ("", "none of the first"),
@@ -112,6 +115,8 @@ def test_real_labels_go_by_the_number_in_the_name(tmp_path):
         "n01443537 goldfish, Carassius auratus\nn01440764 tench, Tinca tinca",
         "wnid\tname\nn01443537\tgoldfish\nn01440764\ttench",
         "index;name\n1;tench\n0;goldfish\n",
+        "0.0,goldfish\n1.0,tench",
+        "goldfish, tench",
         "0: goldfish\n1: tench",
         "My fish\nClass name\ngoldfish\ntench",
         '["goldfish", "tench"]',
@@ -136,6 +141,12 @@ def test_faults_in_class_lists(tmp_path, text, message):
     (tmp_path / "classes").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_classes(tmp_path / "classes")
+
+
+def test_a_heading_is_no_class_unless_the_data_has_it(tmp_path):
+    root = save_images(tmp_path, ["tench/a.png"])
+    assert ImageSet(root, classes=["Label", "tench"]).targets == [0]
+    assert ImageSet(save_images(root, ["label/a.png"]), classes=["Label", "tench"]).targets == [0, 1]
 
 
 def test_files_past_the_limit_are_refused_unread(tmp_path):

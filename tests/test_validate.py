@@ -124,6 +124,26 @@ def test_the_index_is_the_place_in_the_dataset(kind, make):
         assert torch.equal(result.samples.probabilities, EXPECTED.samples.probabilities[result.samples.index])
 
 
+def test_a_samplers_estimated_length_loses_nothing():
+    class Buckets(list):
+        def __len__(self):
+            return 1
+
+    assert validate(nn.Identity(), DataLoader(Pairs(X, Y), batch_sampler=Buckets([[0], [1], [2]]))).count == 3
+
+
+def test_timms_loader_over_an_endless_sampler():
+    loader = pytest.importorskip("timm.data.loader").MultiEpochsDataLoader(Pairs(X, Y), 8)
+    assert all(same_samples(validate(nn.Identity(), loader), EXPECTED) for _ in range(2))
+
+
+def test_another_default_device():
+    data = TensorDataset(X, Y)
+    with torch.device("meta"):
+        result = validate(nn.Identity(), data)
+    assert same_samples(result, EXPECTED)
+
+
 def test_rows_that_cannot_be_traced_say_so():
     loader = DataLoader(Pairs(X, Y), 10, shuffle=True, collate_fn=lambda samples: default_collate(samples[1:]))
     assert validate(nn.Identity(), loader).samples.index.tolist() == [-1] * 45

@@ -77,7 +77,9 @@ def test_track_tallies_the_batches_since_the_last_pass(scoring_device, finish):
         outputs, targets = noisy(9000, seed=seed)
         targets[::7] = -100
         for part, labels in zip(outputs.split(64), targets.split(64), strict=True):
-            validator.track(finish(part).to(scoring_device), labels)
+            part = finish(part).to(scoring_device)
+            with torch.autocast(scoring_device.type, torch.bfloat16, enabled=seed == 1):
+                validator.track(part, labels)
         validator.run()
         expected = score(outputs, targets).metrics("train_")
         assert {name: validator.history[-1][name] for name in expected} == pytest.approx(expected)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..loop import ranks
+from ..loop.feed import Feed
 from ..loop.loaders import is_split_over_ranks
 from ..sources.datasets import NAMED, align, dataset_name, load_dataset
 from ..sources.factories import import_factory, is_factory
@@ -19,6 +20,7 @@ class Data(NamedTuple):
     dataset: Any
     loader: Any
     names: list[str] | None
+    left_out: int = 0  # by a loader that `loader` was made from
 
 
 def open_data(args: Namespace, subject: Subject) -> Data:
@@ -87,15 +89,15 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
         classes, subject.about["classes"] = matched.classes, matched.source or subject.about["classes"]
     names = classes.names if classes else None
     if isinstance(dataset, IterableDataset) or loader.batch_sampler is None:  # cannot be divided by index
-        return Data(None, loader if ranks.rank() == 0 else [], names)
+        return Data(None, loader, names)
     if given is None:
         return Data(dataset, subject.loader(aligned), names)
     if ranks.world_size() == 1 and aligned is dataset:
         return Data(dataset, given, names)
     settings = {name: getattr(given, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
-    return Data(dataset, subject.loader(aligned, _batches_of(given), **settings), names)
-
-
-def _batches_of(loader: DataLoader[Any]) -> list[Any] | None:
-    """The batches of one process. A loader that shards itself knows only its own, so those are made afresh."""
-    return None if is_split_over_ranks(loader) else list(loader.batch_sampler or ())
+    if is_split_over_ranks(given):  # it knows only this rank's batches
+        return Data(dataset, subject.loader(aligned, **settings), names)
+    whole = Feed(given, None, merging=False)
+    assert whole.plan is not None
+    batches = [list(batch) for batch in whole.plan.batches]
+    return Data(dataset, subject.loader(aligned, batches, **settings), names, whole.left_out)

@@ -3,6 +3,7 @@
 import math
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..loop import ranks
@@ -68,6 +69,7 @@ def _score(args: Namespace, checkpoint: str | None) -> Scored:
     if args.only_present:
         module = Restricted(module, present)
     result = validate(module, data.loader, k=args.k, distributed=True, **subject.options)
+    result = replace(result, left_out=result.left_out + data.left_out)
     if images is not None and images.label_sets:
         result = result.with_label_sets(images.label_sets)
 
@@ -78,7 +80,8 @@ def _score(args: Namespace, checkpoint: str | None) -> Scored:
     else:
         partly = f"; the data has {len(present):,} (--only-present ranks just those)"
         about["ranked"] = f"all {ranked:,} classes" + partly * (0 < len(present) < ranked)
-    if result.interval(1)[0] <= 1 / ranked and result.accuracy.get(1) != 1 and ranks.rank() == 0:
+    # On a handful of images even a good score has chance in its interval.
+    if result.interval(1)[0] <= 1 / ranked and result.hits(1).sum() < 0.6 * result.count and ranks.rank() == 0:
         print(
             f"torchtopk: warning: {checkpoint or 'the model'} does no better than chance (1 in {ranked:,}). "
             "The labels or the preprocessing are the likely cause: check the class list, size, mean and std.",

@@ -29,7 +29,7 @@ def read(loader: Loader, batches: Sequence[Any]) -> Iterator[list[Tensor]] | Non
         return None
     # The types say that the two are equal. Two samples guard against a patched class or a hook.
     ends = [batches[0][0], batches[-1][-1]]
-    expected, got = default_collate([loader.dataset[index] for index in ends]), fetch(torch.tensor(ends))
+    expected, got = default_collate([loader.dataset[index] for index in ends]), fetch(torch.tensor(ends, device="cpu"))
     if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(expected, got, strict=True)):
         return None
     rows = _CHUNK_BYTES // max(1, sum(column[0].nbytes for column in got))
@@ -71,8 +71,8 @@ def _image_fetcher(dataset: Any) -> Fetch | None:
     if not (grey or colour) or dataset.target_transform is not None:
         return None
     steps = _pointwise(dataset.transform)
-    pixels, targets = torch.as_tensor(dataset.data), torch.as_tensor(dataset.targets)
-    if steps is None or pixels.dtype != torch.uint8 or pixels.ndim != (3 if grey else 4) or not pixels.is_cpu:
+    pixels, targets = (torch.as_tensor(column, device="cpu") for column in (dataset.data, dataset.targets))
+    if steps is None or pixels.dtype != torch.uint8 or pixels.ndim != (3 if grey else 4):
         return None
 
     def fetch(index: Tensor) -> list[Tensor]:

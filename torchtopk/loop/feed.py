@@ -29,6 +29,8 @@ class Feed:
             )
         self.data, self.max_batches, self.merging = data, max_batches, merging
         self.loader, self._attribute = loaders.find_loader(data)
+        if self._attribute and length(self.loader) is None:  # perhaps endless, and only the wrapper knows when to stop
+            self.loader = None
         self.dataset: Any = self.loader.dataset if self.loader is not None else None
         self._prepared = loaders.accelerated(data)
         self.plan: Plan | None = None
@@ -53,12 +55,12 @@ class Feed:
     def index(self, rows: int) -> Tensor:
         """The dataset index of each of the `rows` rows that were scored; their position, for a stream."""
         if self.plan is None or self.loader is None:
-            return torch.arange(rows)
+            return torch.arange(rows, device="cpu")
         if self.plan.index is not None and len(self.plan.index) == rows and self._followed:
             return self.plan.index
         if self.plan.index is None and type(self.loader.sampler) is SequentialSampler:  # a dataset of batches
-            return torch.arange(rows)
-        return torch.full((rows,), -1)
+            return torch.arange(rows, device="cpu")
+        return torch.full((rows,), -1, device="cpu")
 
     def read(self, batches: Sequence[Any] | None = None, *, in_process: bool = False) -> Batches:
         """Every batch of the pass, or only the given batches of indices."""
@@ -75,7 +77,8 @@ class Feed:
                 return
             twin, script = loaders.scripted(self.loader, batches, in_process=in_process)
             yield from self._through_wrapper(twin)
-            self._followed = script.followed or type(self.loader.sampler) is SequentialSampler
+            in_order = type(self.loader.sampler) is SequentialSampler and self.max_batches is None
+            self._followed = script.followed or in_order
 
     def _is_undivided(self) -> bool:
         """Accelerate deals out a stream with padding that cannot be told from data, so rank 0 reads it alone."""

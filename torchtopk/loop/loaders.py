@@ -19,9 +19,14 @@ _SETTINGS = (
 class Script:
     """A sampler that replays given batches of indices."""
 
-    def __init__(self, batches: Sequence[Any]) -> None:
-        self.batches = batches
+    def __init__(self, batches: Sequence[Any], replaced: Any) -> None:
+        self.batches, self.replaced = batches, replaced
         self.followed = False
+
+    def __getattr__(self, name: str) -> Any:  # a subclass or wrapper of the loader may ask its sampler anything
+        if name == "replaced":
+            raise AttributeError(name)
+        return getattr(self.replaced, name)
 
     def __iter__(self) -> Iterator[Any]:
         self.followed = True
@@ -70,7 +75,9 @@ def is_split_over_ranks(data: Any) -> bool:
 
 
 def is_plain(loader: Loader) -> bool:
-    return type(loader).__iter__ is DataLoader.__iter__
+    """Whether it yields just what a DataLoader does. torchdata's differs only in keeping state, for training."""
+    iterate = type(loader).__iter__
+    return iterate is DataLoader.__iter__ or iterate.__module__.startswith("torchdata.stateful_dataloader")
 
 
 def is_stream(loader: Loader) -> bool:
@@ -79,8 +86,8 @@ def is_stream(loader: Loader) -> bool:
 
 def scripted(loader: Loader, batches: Sequence[Any], *, in_process: bool = False) -> tuple[Loader, Script]:
     """A loader that reads `batches` as `loader` would. The user's own, which training may be using, is not touched."""
-    script = Script(batches)
     role = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    script = Script(batches, getattr(loader, role))
     if not is_plain(loader):
         twin = copy.copy(loader)
         vars(twin).update({role: script, "persistent_workers": False, "in_order": True})

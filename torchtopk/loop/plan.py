@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler, SequentialSampler
 
 from ..scoring.tally import check_size
-from .loaders import Loader, distributed_sampler
+from .loaders import Loader, distributed_sampler, is_plain
 
 
 @dataclass
@@ -33,8 +33,9 @@ def draw(loader: Loader, prepared: Any, max_batches: int | None, merging: bool) 
         total = length(getattr(source.batch_sampler, "sampler", None))
     if max_batches is None:
         check_size(wanted or 0)
-    limits = [limit for limit in (max_batches, length(loader)) if limit is not None]
-    batches = list(islice(_batches_of(source), min(limits, default=None)))
+    # A sampler's stated length may be an estimate. Only where a loader ends an endless one is a length a limit.
+    epoch = length(loader) if length(source) is None and not is_plain(loader) else None
+    batches = list(islice(_batches_of(source), min(filter(None, (max_batches, epoch)), default=None)))
 
     if merging and (sampler := distributed_sampler(loader)) and loader.batch_sampler is not None:
         total = len(sampler.dataset)  # type: ignore[arg-type]
@@ -62,11 +63,15 @@ def length(sized: Any) -> int | None:
         return None
 
 
-def _batches_of(source: Any) -> Iterable[Any]:
+def _batches_of(source: Any) -> Iterator[Any]:
     if type(source) is BatchSampler and type(source.sampler) is SequentialSampler:
         order, size = range(len(source.sampler)), source.batch_size
-        return (order[i * size : (i + 1) * size] for i in range(len(source)))
-    return (batch.copy() if isinstance(batch, list) else batch for batch in source)  # a sampler may reuse its list
+        yield from (order[i * size : (i + 1) * size] for i in range(len(source)))
+        return
+    drawn = 0
+    for batch in source:
+        check_size(drawn := drawn + (length(batch) or 1))
+        yield batch.copy() if isinstance(batch, list) else batch  # a sampler may reuse its list
 
 
 def _first(batches: list[Any], count: int) -> list[Any]:

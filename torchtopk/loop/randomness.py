@@ -63,7 +63,7 @@ def _held_by(held: Any) -> Iterable[Any]:
     kind = type(held)
     if issubclass(kind, dict | list | tuple):
         items = held.values() if issubclass(kind, dict) else held
-        return items if len(items) <= _LONG or isinstance(next(iter(items)), torch.utils.data.Dataset) else ()
+        return list(items) if len(items) <= _LONG or isinstance(next(iter(items)), torch.utils.data.Dataset) else ()
     if kind is partial:
         return held.func, held.args, held.keywords
     if kind is MethodType:

@@ -82,7 +82,8 @@ def validate(
                     _score(*speed_up(model, batches, run, may_regroup=on_cpu and forward is None), run, tally)
                 else:
                     _score(model, batches, run, tally)
-            _check_classes(feed.dataset, tally.width)
+            if forward is None:
+                _check_classes(feed.dataset, tally.width)
             paths = getattr(feed.dataset, "relative_paths", None)
             if not merging:
                 rank = ranks.rank() if ranks.world_size() > 1 else None

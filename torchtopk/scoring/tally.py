@@ -74,7 +74,7 @@ class Tally:
 
     def result(self) -> Result:
         """The Result of all batches so far. More may be added afterwards."""
-        return self.summarise(self.scores(), torch.arange(self.rows), self.width)
+        return self.summarise(self.scores(), torch.arange(self.rows, device="cpu"), self.width)
 
     def scores(self) -> Scores | None:
         """Every row so far, on the CPU, with the ignored ones still in place."""

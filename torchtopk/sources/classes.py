@@ -8,12 +8,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from .text import best_separator, is_json, parse_json, read_text, rows, some
+from .text import best_separator, is_json, parse_json, read_text, rows, some, whole_number
 
 MAX_CLASS_BYTES = 64 << 20
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
 _HEADERS = {"class", "classes", "name", "names", "label", "labels", "class name", "class names", "category"}
-_NUMBERED = re.compile(r"(\d+)\s*(?::|\s)\s*(\S.*)")
+_NUMBERED = re.compile(r"(\d{1,9})\s*(?::|\s)\s*(\S.*)")
 
 
 @cache
@@ -75,6 +75,8 @@ def _from_lines(path: Path, text: str) -> list[Any]:
     text = "\n".join(line for line in text.splitlines() if not line.lower().startswith(("# ", "sep=")))
     separator = best_separator(path, text, lambda cells: len(cells) > 1)
     table = [[cell for cell in cells if cell] for _, cells in rows(path, text, separator or ",")]
+    if len(table) == 1:  # all on one line
+        return table[0]
     numbered = [_numbered(cells) for cells in table]
     start = next((line for line, pair in enumerate(numbered) if pair), len(table))
     pairs = [pair for pair in numbered[start:] if pair]
@@ -86,9 +88,8 @@ def _from_lines(path: Path, text: str) -> list[Any]:
 
 
 def _numbered(cells: list[str]) -> tuple[int, list[str]] | None:
-    if len(cells) > 1 and cells[0].isdecimal():
-        return int(cells[0]), cells[1:]
-    if len(cells) > 1 and cells[-1].isdecimal():
-        return int(cells[-1]), cells[:-1]
+    for cell, name in ((cells[0], cells[1:]), (cells[-1], cells[:-1])):
+        if name and (number := whole_number(cell)) is not None:
+            return number, name
     match = _NUMBERED.fullmatch(cells[0])
     return (int(match[1]), [match[2], *cells[1:]]) if match else None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .folders import EXTENSIONS, is_image
-from .text import Row, best_separator, is_json, parse_json, read_text, rows, some
+from .text import Row, best_separator, is_json, parse_json, read_text, rows, some, whole_number
 
 _IMAGE_HEADERS = {"id", "imageid", "image", "img", "file", "filename", "path", "filepath", "imagepath", "imagename"}
 _LABEL_HEADERS = {
@@ -119,7 +119,7 @@ def _from_table(path: Path, text: str, finder: _Finder, choice: str | int | None
     pairs += [
         (cells[image], cells[label])
         for cells in above
-        if cells[image] and (is_image(cells[image]) or cells[label] in used or cells[label].isdecimal())
+        if cells[image] and (is_image(cells[image]) or cells[label] in used or whole_number(cells[label]) is not None)
         if _heading(cells[image]) not in _IMAGE_HEADERS and cells[:2] != ["0", "1"] and cells[label]
     ]
     if header and _heading(header[label]) == "predictionstring":  # "n01440764 x y x y", for each box
@@ -184,8 +184,7 @@ def _label_column(
     else:  # pandas writes its row numbers first, with no heading
         found = filled[1:] if header and not header[0] and filled[0] == 0 and len(filled) > 1 else filled
     if len(found) == 1:
-        widths = Counter(len(cells) - next(i for i, cell in enumerate(reversed(cells)) if cell) for cells in body)
-        if header and found[0] == max(i for i, cell in enumerate(header) if cell) and max(widths) > found[0] + 1:
+        if header and header[found[0]] and not any(header[found[0] + 1 :]) and filled[-1] > found[0]:
             raise ValueError(f"{path}: some rows have more cells than the header; put names with commas in quotes")
         return found[0]
     options = some((header[one] if header and header[one] else one + 1 for one in found or filled), 8)

@@ -9,9 +9,10 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from .classes import WORDNET_ID, imagenet_lines, is_header
-from .text import some
+from .text import some, whole_number
 
-_INDEX = re.compile(r"(\d{1,9})(?:[.,]0+)?", re.ASCII)  # a spreadsheet may save 3 as 3.0 or 3,0
+# What may stand in for a class list.
+NUMBERS, IMAGENET, SORTED = "the labels' own numbers", "ImageNet-1k", "the data's sorted class names"
 _MOST_NUMBERED = 1_000_000
 
 
@@ -76,16 +77,19 @@ def match(labels: Iterable[str], classes: ClassList | None, outputs: int | None 
     distinct, source = sorted(set(labels)), None
     if classes is None:
         classes, source = _assume(distinct, outputs)
+    if outputs is None and is_header(classes.entries[0]) and not any(classes.find(one) == [0] for one in distinct):
+        outputs = len(classes) - 1
     classes = fit(classes, outputs)
     found = {label: classes.find(label) for label in distinct}
-    numbers = {label: int(digits[1]) for label in distinct if (digits := _INDEX.fullmatch(label))}
+    numbers = _numbers(distinct)
     if len(numbers) == len(distinct):
-        named = {int(name): index for index, name in enumerate(classes.entries) if name.isascii() and name.isdigit()}
+        named = {whole_number(name): index for index, name in enumerate(classes.entries) if name.isdecimal()}
         for label, number in numbers.items():
             index = named.get(number, len(classes)) if named else number
             found[label] = found[label] or ([index] if index < len(classes) else [])
 
     if unknown := [label for label in distinct if not found[label]]:
+        unknown = [label for label in unknown if label not in numbers] or unknown  # one stray word spoils the numbers
         close = difflib.get_close_matches(plain(unknown[0]), [plain(name) for name in classes.names[:30_000]], 1, 0.75)
         raise ValueError(
             f"{len(unknown):,} of {len(distinct):,} labels match none of the {len(classes):,} classes "
@@ -113,9 +117,13 @@ def fit(classes: ClassList, outputs: int | None) -> ClassList:
     return classes
 
 
+def _numbers(labels: list[str]) -> dict[str, int]:
+    return {label: number for label in labels if (number := whole_number(label)) is not None}
+
+
 def _assume(labels: list[str], outputs: int | None) -> tuple[ClassList, str]:
-    if all(_INDEX.fullmatch(label) for label in labels):
-        count = outputs or max(int(re.split("[.,]", label)[0]) for label in labels) + 1
+    if len(numbers := _numbers(labels)) == len(labels):
+        count = outputs or max(numbers.values()) + 1
         if count <= _MOST_NUMBERED:
             return ClassList([str(index) for index in range(count)]), NUMBERS
     ids = (WORDNET_ID.search(label) for label in labels)
@@ -127,9 +135,6 @@ def _assume(labels: list[str], outputs: int | None) -> tuple[ClassList, str]:
             "sorted names cannot say which output is which. Give the model's class list (--classes, classes=)"
         )
     return ClassList(labels), SORTED
-
-
-NUMBERS, IMAGENET, SORTED = "the labels' own numbers", "ImageNet-1k", "the data's sorted class names"
 
 
 @cache

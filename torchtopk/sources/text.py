@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,14 @@ def some(items: Iterable[Any], most: int = 3) -> str:
     items = list(items)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return ", ".join(f"{item!r:.120}" for item in items[:most]) + more
+
+
+def whole_number(cell: str) -> int | None:
+    """3, also as a spreadsheet or NumPy saves it: 3.0, 3,0 or 3.00e+00."""
+    if not re.fullmatch(r"[0-9]{1,9}([.,]0+|([.,][0-9]+)?[eE]\+0?[0-8])?", cell):
+        return None
+    number = float(cell.replace(",", "."))
+    return int(number) if number.is_integer() else None
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
