@@ -26,6 +26,11 @@ def outcomes(ranks, name):
     return found
 
 
+def skip_without(ranks, kind):
+    if kind == "fsdp" and "'Stream' object has no attribute" in str(ranks[0]["train", "fsdp", 0]):
+        pytest.skip("this torch cannot train with FSDP2 on a CPU")
+
+
 def assert_as_one_process(results, size, model=None, indexed=True):
     expected = validate(model or nn.Identity(), data(size))
     for result in results:
@@ -98,6 +103,7 @@ def test_merging_takes_four_collectives(ranks, size):
 @pytest.mark.parametrize("size", [1, 7])
 @pytest.mark.parametrize("kind", ["ddp", "compiled", "fsdp"])
 def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(ranks, kind, size):
+    skip_without(ranks, kind)
     states, passes, histories = zip(*outcomes(ranks, ("train", kind, size)), strict=True)
     torch.testing.assert_close(states, [state for state, *_ in outcomes(ranks, ("train", kind, 0))], rtol=0, atol=0)
     assert len(histories[0]) == 2 and all(history == histories[0] for history in histories)
@@ -110,6 +116,7 @@ def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(rank
 @pytest.mark.parametrize(("fault", "cause"), [("load", "disk on fire"), ("label", "label 77")])
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_all_ranks_raise_when_one_fails(ranks, kind, fault, cause):
+    skip_without(ranks, kind)
     for rank in ranks:
         assert cause in rank["fails", kind, fault]
         assert len(ranks) == 1 or f"on rank {len(ranks) - 1}" in rank["fails", kind, fault]
