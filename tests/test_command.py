@@ -11,6 +11,8 @@ import pytest
 import torch
 from support import SAMPLE, colour_model, run_python, save_images, torchrun
 
+from torchtopk import Recipe
+
 FACTORIES = """
 import pathlib, time, torch
 from torch import nn
@@ -88,6 +90,13 @@ def test_every_source_of_data_is_matched_by_name(command, data):
 def test_a_factorys_dropped_tail_is_counted(command):
     found = figures(command, "eval", "good.pt", *MODEL, "--data", "own.py:dropping")
     assert (found["count"], found["left_out"]) == (6, 1)
+
+
+def test_a_checkpoint_can_bring_its_preprocessing(command):
+    torch.save(torch.load("good.pt") | {"preprocessing": Recipe(8, [0.0], [1.0]).to_dict()}, "good.pt")
+    found = figures(command, *EVAL[:6])
+    assert found["loss"] == figures(command, *EVAL)["loss"] != figures(command, *EVAL[:6], "--std", 2)["loss"]
+    assert found["about"]["preprocessing"].startswith("the checkpoint's: resize 8")
 
 
 def test_the_class_file_comes_before_the_checkpoints_list(command, tmp_path):

@@ -66,7 +66,10 @@ class Subject:
                 )
             return transform
         recipe = Recipe.override(self.model.recipe, **self.changes)
-        self.about["preprocessing"] = str(recipe)
+        source = (
+            self.model.recipe_source + ", with the flags" * bool(self.changes) if self.model.recipe else "the flags'"
+        )
+        self.about["preprocessing"] = f"{source}: {recipe}"
         return recipe.transform(same_as)
 
     def count_outputs(self, batch: Any) -> int:

@@ -3,7 +3,7 @@
 import difflib
 import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from os import PathLike
 from typing import Any
 
@@ -14,6 +14,8 @@ from .classes import imagenet_lines
 from .factories import import_factory, is_factory
 from .matching import IMAGENET
 from .recipes import Recipe
+
+_RECIPE_FIELDS = {field.name for field in fields(Recipe)}
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Model:
     recipe: Recipe | None = None
     classes: list[str] | None = None
     class_source: str | None = None
+    recipe_source: str = "the pretrained weights'"
 
 
 def load_model(
@@ -66,6 +69,8 @@ def load_model(
         head = _head_size(model.module)
         loaded = saved.load_into(model.module, key, fit_head=True)
         model.weights = str(loaded)
+        if isinstance(stored := loaded.metadata.get("preprocessing"), dict) and stored.keys() == _RECIPE_FIELDS:
+            model.recipe, model.recipe_source = Recipe(**stored), "the checkpoint's"
         if loaded.classes:
             model.classes, model.class_source = loaded.classes, "the checkpoint's"
         elif model.classes and not len(model.classes) == head == _head_size(model.module):
@@ -139,13 +144,16 @@ def _from_timm(spec: str, saved: Checkpoint | None, arguments: dict[str, Any]) -
         raise ValueError(f"timm has no model {name!r}." + "".join(f" Did you mean timm/{one}?" for one in close))
     module = timm.create_model(name, pretrained=saved is None, **arguments)
     config = dict(module.pretrained_cfg)
-    if saved is not None and hasattr(used := saved.metadata.get("args"), "crop_pct"):  # timm's training script
+    used = saved.metadata.get("args") if saved else None
+    if by_timm := hasattr(used, "crop_pct"):  # the arguments of its training script
         config |= {
             k: v for k in ("input_size", "crop_pct", "mean", "std", "interpolation") if (v := getattr(used, k, None))
         }
         if size := getattr(used, "img_size", None):
             config["input_size"] = config["input_size"][0], size, size
     model = Model(module, spec, f"pretrained ({config.get('hf_hub_id') or name})", Recipe.of_timm(config))
+    if by_timm:
+        model.recipe_source = "the checkpoint's"
     if (names := config.get("label_names")) and len(names) == module.num_classes:
         model.classes, model.class_source = list(map(str, names)), "the model's own"
     elif (subset := timm.data.infer_imagenet_subset(module)) and config["num_classes"] == module.num_classes:

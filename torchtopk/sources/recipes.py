@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -62,6 +62,10 @@ class Recipe:
                 "--grey), or --transform file.py:factory"
             )
         return cls(**changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """To save in a checkpoint under "preprocessing", where `load_model` and the command find it."""
+        return asdict(self)
 
     @property
     def resize(self) -> int:
