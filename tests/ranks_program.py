@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from support import Pairs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
@@ -37,6 +38,15 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return iter(self.samples)
+
+
+class OwnIterator(DataLoader):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.own = super().__iter__()
+
+    def __iter__(self):
+        return self.own
 
 
 def count_collectives(action):
@@ -127,6 +137,14 @@ def scenarios(rank, world, device):
         partial(check, sharded(eleven), forward=lambda _, batch: (batch[0].repeat(2, 1), batch[1].repeat(2))),
     )
     yield "whole set", partial(check, DataLoader(eleven, 4, shuffle=True), distributed=True)
+    torch.manual_seed(rank)
+    yield "augmented", partial(check, Pairs(*eleven.tensors, lambda x: x + torch.randn(6)), distributed=True)
+    alike = TensorDataset(torch.full((4, 6), rank * 1e-6), torch.zeros(4))
+    yield "alike", partial(check, alike, distributed=True)
+    yield "alike stream", partial(check, Stream(alike), distributed=True)
+    batches = [[column[None] for column in sample] for sample in eleven]
+    yield "batches", partial(check, sharded(batches, None))
+    yield "own iterator", partial(check, OwnIterator(eleven, 2, sampler=DistributedSampler(eleven)))
     yield "own sampler", partial(check, DataLoader(eleven, 2, sampler=mine), distributed=True)
     yield "own subset", partial(check, Subset(eleven, mine), distributed=True)
     yield "own dataset", partial(check, TensorDataset(*data(12)[rank::world]), distributed=True)

@@ -134,6 +134,7 @@ def test_what_it_found_outlives_the_file(tmp_path):
         (lambda s: {k: v for k, v in s.items() if k != "2.0.bias"}, "the file lacks '2.0.bias'"),
         (lambda s: s | {"2.1.weight": torch.ones(1)}, "the model lacks '2.1.weight'"),
         (lambda s: net(5).state_dict(), r"\(5, 3\) in the file, \(4, 3\) in the model"),
+        (lambda s: under("backbone.", s) | {"head.weight": torch.ones(3, 2)}, "lacks: 'head.weight'.*--key :backbone"),
         (lambda s: {"epoch": 1}, "holds no weights"),
         (lambda s: {"w": torch.ones(1)}, "the file lacks '0.weight'"),
         (lambda s: {"model": {"0.bias": s["0.bias"]}, "model_ema": s}, "the file lacks .*model_ema"),
@@ -204,6 +205,18 @@ def test_a_timm_checkpoint_brings_its_training_recipe(tmp_path):
     torch.save({"arch": "resnet18", "args": args, "state_dict": models.resnet18().state_dict()}, tmp_path / "a.pt")
     model = load_model(None, tmp_path / "a.pt")
     assert (model.name, model.recipe.size, model.recipe.crop, len(model.classes)) == ("timm/resnet18", 128, 0.95, 1000)
+
+
+def test_the_training_scripts_own_settings_are_used(tmp_path):
+    args = argparse.Namespace(val_resize_size=40, val_crop_size=32, interpolation="bicubic")
+    names = {"class_names": list(np.array(["b", "a"]))}
+    state = models.resnet18(num_classes=2).state_dict()
+    torch.save({"model": state, "args": args, "hyper_parameters": names}, tmp_path / "a.pt")
+    model = load_model("ResNet18", tmp_path / "a.pt")
+    assert str(model.recipe).startswith("resize 40 (bicubic), crop 32") and model.classes == ["b", "a"]
+    args = argparse.Namespace(crop_pct=None, gp="max", model_kwargs={"checkpoint_path": "elsewhere.pt"})
+    torch.save({"arch": "resnet18", "state_dict": state, "args": args, "criterion": nn.NLLLoss()}, tmp_path / "a.pt")
+    assert load_model(None, tmp_path / "a.pt", trust=True).module.global_pool.pool_type == "max"
 
 
 def test_missing_timm_says_how_to_get_it(monkeypatch):

@@ -31,6 +31,9 @@ def folder(transform):
 def loader():
     return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, shuffle=True)
 
+def joined():
+    return torch.utils.data.ConcatDataset([folder(plain())] * 2)
+
 def dropping():
     return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, drop_last=True)
 
@@ -80,7 +83,7 @@ def test_the_table_and_the_files(command):
 
 @pytest.mark.parametrize(
     "data",
-    [["val", "--transform", "own.py:plain"], ["own.py:folder", *RECIPE], ["own.py:loader"],
+    [["val", "--transform", "own.py:plain"], ["own.py:folder", *RECIPE], ["own.py:loader"], ["own.py:joined"],
      ["val", *RECIPE, "--workers", 2, "--batch-size", 2, "--no-fast"]],
 )  # fmt: skip
 def test_every_source_of_data_is_matched_by_name(command, data):
@@ -142,7 +145,7 @@ def test_predict(command):
     arguments = ["predict", "val/green", "val/red/blue.png", *MODEL, "--checkpoint", "good.pt", *RECIPE, "-k", 2]
     rows = figures(command, *arguments, "--plot", "top.png")["predictions"]
     assert [row["names"][0] for row in rows] == ["green", "green", "blue"] and os.path.getsize("top.png") > 1000
-    assert "val/red/blue.png\n   98.67%  blue\n    0.66%  red" in command(*arguments)[1]
+    assert "val/red/blue.png\n   98.67%  blue\n    0.66%  red" in command(*arguments, "--plot", "top.png")[1]
 
 
 def test_compare(command, tmp_path):
@@ -182,6 +185,8 @@ def test_compare(command, tmp_path):
         (["eval", "none.pt", "--data", "val", "--report", "no/r.html"], "the folder no does not exist"),
         ([*EVAL, "--json", "val"], "it is a folder"),
         ([*EVAL, "--json", "good.pt"], "would overwrite"),
+        (["eval", "--json", "bad.pt", *EVAL[1:]], "would overwrite bad.pt"),
+        (["predict", "--plot", "val/red/0.png", "val/red/1.png"], "would overwrite val/red/0.png"),
         (["eval", "bad.pt", *EVAL[1:], "--report", "r.html"], "one checkpoint"),
         (["compare", "own.py", "own.py"], "not a prediction file"),
     ],

@@ -56,9 +56,16 @@ def test_each_sample_counts_once(ranks, name):
     assert_as_one_process(outcomes(ranks, name), 11)
 
 
-@pytest.mark.parametrize(("name", "size"), [("own dataset", 12), ("own stream", 11)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("own dataset", 12), ("own stream", 11), ("batches", 11), ("own iterator", 11)]
+)
 def test_data_that_the_user_divided(ranks, name, size):
     assert_as_one_process(outcomes(ranks, name), size, indexed=False)
+
+
+def test_ranks_are_told_apart_by_their_data_not_their_outputs(ranks):
+    assert {result.count for result in outcomes(ranks, "augmented")} == {11}
+    assert {result.count for name in ("alike", "alike stream") for result in outcomes(ranks, name)} == {4 * len(ranks)}
 
 
 def test_padding_is_not_counted(ranks):
@@ -122,7 +129,8 @@ def test_all_ranks_raise_when_one_fails(ranks, kind, fault, cause):
         assert len(ranks) == 1 or f"on rank {len(ranks) - 1}" in rank["fails", kind, fault]
 
 
-def test_data_parallel(device):
+def test_data_parallel():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model = network().to(device)
     wrapped = nn.DataParallel(copy.deepcopy(model))
     assert same_samples(validate(wrapped, data(11), fast=True), validate(model, data(11)), 1e-5)

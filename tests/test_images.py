@@ -41,11 +41,12 @@ def test_sorted_names_serve_only_where_their_number_fits(tmp_path):
     assert validate(colour_model(), ImageSet(tmp_path, transform=ToTensor())).accuracy[1] == 1
 
 
-def test_a_parent_of_splits_is_not_two_classes(tmp_path):
-    save_images(tmp_path / "set", ["train/cat/a.png", "val/cat/a.png"])
-    with pytest.raises(ValueError, match="not classes.*set.val"):
+@pytest.mark.parametrize("parts", [("train", "val"), ("training_set", "test_set"), ("Train", "test1")])
+def test_a_parent_of_splits_is_not_two_classes(tmp_path, parts):
+    save_images(tmp_path / "set", [f"{part}/cat/a.png" for part in parts])
+    with pytest.raises(ValueError, match=f"not classes.*set.{parts[1]}"):
         ImageSet(tmp_path / "set")
-    assert ImageSet(save_images(tmp_path / "vehicles", ["train/a.png", "bus/a.png"])).targets == [0, 1]
+    assert ImageSet(save_images(tmp_path / "vehicles", ["train/a.png", "test_tube/a.png"])).targets == [0, 1]
 
 
 @pytest.mark.parametrize("classes", [None, IMAGENET, models.ResNet18_Weights.DEFAULT.meta["categories"]])
@@ -62,6 +63,12 @@ def test_numbered_folders_are_indices_unless_a_list_says_otherwise(tmp_path):
     for classes in (["a", "b", "c"], [str(number) for number in range(1, 20)]):
         with pytest.raises(ValueError, match="match none"):
             ImageSet(tmp_path, classes=classes)
+
+
+def test_a_sets_own_class_list_fits_it(tmp_path):
+    for name, folders in {"ids": ("n01498041", "n07880968"), "from one": ("1", "2")}.items():
+        root = save_images(tmp_path / name, [f"{folder}/a.png" for folder in folders])
+        assert ImageSet(root, classes=ImageSet(root, num_classes=2).classes[::-1]).targets == [1, 0]
 
 
 def test_labels_in_file_names(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import Pairs, noisy
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from torchtopk import Validator, validate
 
@@ -217,6 +217,44 @@ def test_inside_an_autocast_block(device):
         model.weight.data.mul_(-3)
         inside = validate(model, BATCHES)
     assert inside.loss == validate(model, BATCHES, autocast=torch.bfloat16).loss != validate(model, BATCHES).loss
+
+
+def test_a_generator_named_by_a_helper_method_and_a_parameter_as_a_buffer():
+    class Model(nn.Module):
+        def noise(self):
+            return SHARED_RNG.random()
+
+        def forward(self, x):
+            return x + self.noise()
+
+    model, before = Model(), SHARED_RNG.bit_generator.state
+    model.register_buffer("mean", nn.Parameter(torch.ones(1), requires_grad=False))
+    validate(model, BATCHES)
+    assert SHARED_RNG.bit_generator.state == before and not list(model.parameters())
+
+
+class InPlace:
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(torch.eye(20), range(20), strict=True)
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream"])
+def test_the_epoch_of_the_same_loader_goes_on(kind):
+    sampler, seen = InPlace(), []
+    sampler.order = list(range(20))
+    loader = DataLoader(Pairs(torch.eye(20), range(20)), 2, sampler=sampler)
+    if kind == "stream":
+        loader = DataLoader(Stream(), 2, num_workers=1, persistent_workers=True)
+    for _, labels in loader:
+        seen += labels.tolist()
+        assert validate(nn.Identity(), loader).count == 20
+    assert sorted(seen) == list(range(20))
 
 
 def augment(x):

@@ -117,6 +117,8 @@ def test_real_labels_go_by_the_number_in_the_name(tmp_path):
         "index;name\n1;tench\n0;goldfish\n",
         "0.0,goldfish\n1.0,tench",
         "goldfish, tench",
+        ",name,label\n0,tench,1\n1,goldfish,0",
+        "n01440764 1\nn01443537 0",
         "0: goldfish\n1: tench",
         "My fish\nClass name\ngoldfish\ntench",
         '["goldfish", "tench"]',
@@ -141,6 +143,25 @@ def test_faults_in_class_lists(tmp_path, text, message):
     (tmp_path / "classes").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_classes(tmp_path / "classes")
+
+
+def test_names_that_begin_with_a_number(tmp_path):
+    for text in ("1 euro\n2 euro\n5 euro", "0 fingers\n1 finger\n2 fingers"):
+        (path := tmp_path / "classes").write_text(text)
+        assert read_classes(path) == text.splitlines()
+
+
+def test_a_row_number_is_not_taken_for_the_image(tmp_path):
+    (tmp_path / "l.csv").write_text("id,photo,label\n1,2,cat\n2,1,dog\n")
+    with pytest.raises(ValueError, match="which column names the images"):
+        read_labels(tmp_path / "l.csv", ["1.png", "2.png"], None)
+
+
+def test_spellings_are_one_class_only_where_the_model_says_so(tmp_path):
+    (tmp_path / "labels.csv").write_text("x.png,ant\ny.png,Ant\nz.png,bee\n")
+    assert ImageSet(save_images(tmp_path, ["x.png", "y.png", "z.png"]), num_classes=2).targets == [0, 0, 1]
+    with pytest.raises(ValueError, match="one class or two"):
+        ImageSet(tmp_path, num_classes=3)
 
 
 def test_a_heading_is_no_class_unless_the_data_has_it(tmp_path):

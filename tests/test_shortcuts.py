@@ -112,6 +112,12 @@ def test_the_cache_notices_changed_data(change):
     assert same_samples(validator.run(), validate(nn.Identity(), data))
 
 
+def test_the_cache_with_samples_of_different_sizes():
+    data = DataLoader(Pairs([torch.randn(3, size) for size in range(1, 12)], [0] * 11))
+    validator = Validator(nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten()), data, every=1, cache=True)
+    assert same_samples(validator.run(), validator.run())
+
+
 def test_random_data_is_not_cached():
     data = Pairs(*noisy(), lambda x: x + torch.randn(7))
     validator = Validator(nn.Identity(), data, every=1, cache=True)
@@ -154,16 +160,18 @@ class Awkward(nn.Module):
             return x
         x = self.norm(x) + (x if self.mode == "reuse" else 0)
         x = x.view(len(x), -1)[:, :5] if self.mode == "view" else x.mean((2, 3))
+        if self.mode == "masked":
+            return (x - x.mean(0)).index_fill(1, torch.tensor(4, device=x.device), -1e9)
         return x - x.mean(0) if self.mode == "batch" else x
 
 
 @pytest.mark.parametrize("batch", [1, 6, 64])
-@pytest.mark.parametrize("mode", ["resnet", "plain", "branch", "reuse", "view", "batch", "hook"])
+@pytest.mark.parametrize("mode", ["resnet", "plain", "branch", "reuse", "view", "batch", "masked", "hook"])
 def test_fast_gives_the_plain_answer_from_the_current_weights(device, mode, batch):
     model = (models.resnet18(num_classes=5) if mode == "resnet" else Awkward(mode)).to(device)
     if mode == "hook":
         model.norm.register_forward_hook(lambda module, inputs, outputs: -outputs)
-    loader = DataLoader(Pairs(torch.randn(20, 3, 32, 32), torch.arange(20) % 5), batch)
+    loader = DataLoader(Pairs(torch.randn(20, 3, 32, 32), torch.arange(20) % 4), batch)
     for _ in range(2):
         state = copy.deepcopy(model.state_dict())
         assert same_samples(
@@ -171,6 +179,13 @@ def test_fast_gives_the_plain_answer_from_the_current_weights(device, mode, batc
         )
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_stride=True)
         next(model.parameters()).data.neg_()
+
+
+@pytest.mark.parametrize("reshape", [torch.squeeze, lambda x: x.view(205, 7)])
+def test_fast_with_a_model_that_is_particular_about_its_batch_size(reshape):
+    model, batches = nn.Identity(), [noisy(205, seed=seed) for seed in range(5)]  # 1,024 and one over
+    model.register_forward_hook(lambda module, inputs, outputs: reshape(outputs))
+    assert same_samples(validate(model, batches, fast=True), validate(model, batches))
 
 
 def test_fast_folds_and_regroups(monkeypatch):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional.classification import multiclass_accuracy, multiclass_calibration_error
 
-from torchtopk import compare, validate
+from torchtopk import compare, split, validate
 
 
 def with_hits(hits):
@@ -94,6 +94,9 @@ def test_different_data_is_refused():
     for other in (score(outputs[1:], targets[1:]), score(outputs, targets.roll(1))):
         with pytest.raises(ValueError, match="different data"):
             compare(score(outputs, targets), other)
+    data = TensorDataset(outputs, targets.sort().values)
+    with pytest.raises(ValueError, match="different subsets"):
+        compare(*(validate(nn.Identity(), split(data, 0.5, seed=seed)[1]) for seed in (0, 1)))
     with pytest.raises(ValueError, match="top-2 is unknown"):
         compare(score(outputs, targets, k=1), score(outputs, targets), k=2)
 

@@ -22,6 +22,7 @@ from torch.utils.data import (
 from tqdm import tqdm
 
 from torchtopk import Restricted, Tally, Validator, predict, validate
+from torchtopk.loop.batches import to_device
 
 X, Y = noisy(50)
 EXPECTED = score(X, Y)
@@ -38,8 +39,8 @@ class Returning(nn.Module):
 
 class Keywords(nn.Module):
     def forward(self, input_ids=None, attention_mask=None, labels=None, **kwargs):
-        assert labels is None and not kwargs
-        return SimpleNamespace(logits=input_ids * attention_mask)
+        assert labels is None
+        return SimpleNamespace(logits=input_ids * attention_mask - kwargs["shift"])
 
 
 class Stream(IterableDataset):
@@ -70,7 +71,7 @@ def test_forms_of_output(wrap):
 
 
 def test_a_dict_goes_in_by_keyword():
-    batch = {"input_ids": X, "attention_mask": torch.ones(1), "labels": Y, "idx": Y}
+    batch = {"input_ids": X / 2, "attention_mask": torch.tensor(2), "shift": torch.zeros(1), "labels": Y, "id": ["a"]}
     assert same_samples(validate(Keywords(), [batch]), EXPECTED)
 
 
@@ -113,6 +114,7 @@ def test_forward_gets_the_batch_on_the_device(device):
         lambda data: DataLoader(data, None, sampler=BatchSampler(SubsetRandomSampler(range(50)), 8, False)),
         lambda data: OwnIteration(data, 8, shuffle=True),
         lambda data: tqdm(DataLoader(data, 8, shuffle=True), disable=True),
+        lambda data: tqdm(tqdm(DataLoader(data, 8, shuffle=True), disable=True), disable=True),
     ],
 )
 def test_the_index_is_the_place_in_the_dataset(kind, make):
@@ -132,9 +134,31 @@ def test_a_samplers_estimated_length_loses_nothing():
     assert validate(nn.Identity(), DataLoader(Pairs(X, Y), batch_sampler=Buckets([[0], [1], [2]]))).count == 3
 
 
-def test_timms_loader_over_an_endless_sampler():
-    loader = pytest.importorskip("timm.data.loader").MultiEpochsDataLoader(Pairs(X, Y), 8)
-    assert all(same_samples(validate(nn.Identity(), loader), EXPECTED) for _ in range(2))
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("cache", [False, True, 600])
+def test_a_loader_with_an_iterator_of_its_own_is_scored_whole_and_never_traced_wrongly(cache, started):
+    loader = pytest.importorskip("timm.data.loader").MultiEpochsDataLoader(Pairs(X, Y), 8, shuffle=True)
+    if started:
+        list(loader)
+    validator = Validator(nn.Identity(), loader, every=1, cache=cache)
+    for result in (validator.run(), validator.run()):
+        assert result.metrics() == pytest.approx(EXPECTED.metrics())
+        assert result.samples.index.max() == -1 or torch.equal(Y[result.samples.index], result.samples.target)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_models_made_for_inference():
+    model = nn.Sequential(nn.Linear(7, 7), nn.BatchNorm1d(7)).eval()
+    traced, expected = torch.jit.trace(model, X), validate(model, [(X, Y)])
+    for built in (traced, torch.jit.freeze(traced), torch.export.export(model, (X,)).module()):
+        assert same_samples(validate(built, [{"image": X, "label": Y}]), expected, 1e-5)
+
+
+def test_packed_sequences_and_labels_on_changing_devices():
+    packed, tally = to_device(nn.utils.rnn.pack_sequence([X[:3], X[:2]]), torch.device("meta")), Tally()
+    for labels in (Y, Y.to("meta")) * 50:
+        tally.update(X.to("meta"), labels)
+    assert packed.data.is_meta and packed.batch_sizes.is_cpu and tally.rows == 5000
 
 
 def test_another_default_device():

@@ -66,6 +66,8 @@ def test_selections_and_titles():
     assert len(torchtopk.plot_predictions(result, data, select="mistakes").texts) == 2
     unlabelled = torchtopk.plot_predictions(torchtopk.predict(nn.Identity(), outputs), data.inputs * 7 - 3)
     assert unlabelled.texts[0].get_text() == "Predicted: 0 (100.0%)"
+    data.classes = ["unknown"]  # the one folder of an ImageFolder of unlabelled images
+    assert "unknown" not in texts(torchtopk.plot_predictions(torchtopk.predict(nn.Identity(), outputs), data))
     for options in ({"select": [9]}, {"select": "best"}, {"classes": ["a"]}):
         with pytest.raises(ValueError, match="expected|select must"):
             torchtopk.plot_predictions(result, data, **options)

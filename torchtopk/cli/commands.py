@@ -23,8 +23,8 @@ _PLOTTED = 16
 
 def run_predict(args: Namespace) -> Output:
     kind = Path(args.plot).suffix[1:].lower() if args.plot else "png"
-    if kind not in ("png", "jpg", "jpeg", "pdf", "svg"):
-        raise ValueError(f"--plot must end in .png, .jpg, .pdf or .svg, got {args.plot}")
+    if kind not in ("png", "pdf", "svg"):
+        raise ValueError(f"--plot must end in .png, .pdf or .svg, got {args.plot}")
     images = ImageFiles(args.images)
     subject = Subject(args, args.checkpoint)
     images.transform = subject.transform()

@@ -87,6 +87,8 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
     aligned, matched = align(dataset, classes, outputs)
     if matched:
         classes, subject.about["classes"] = matched.classes, matched.source or subject.about["classes"]
+    else:
+        subject.about["data"] += ", its labels taken as output indices"
     names = classes.names if classes else None
     if isinstance(dataset, IterableDataset) or loader.batch_sampler is None:  # cannot be divided by index
         return Data(None, loader, names)

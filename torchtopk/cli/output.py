@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..sources.folders import LABEL_FILES, is_image
 from ..views.files import check_writable, replacing
 
 _OUTPUTS = ("json", "predictions", "report", "plot")
@@ -45,6 +46,20 @@ def check_paths(args: Namespace) -> None:
             raise ValueError(f"--{name} needs a file; only --json can go to standard output")
         if Path(path).resolve() in taken:
             raise ValueError(f"--{name} {path} would overwrite another file of this command")
+        if _is_an_input(name, Path(path), getattr(args, "data", None)):  # as in `eval --json a.pt b.pt`
+            raise ValueError(f"--{name} takes the name of a file to write, and would overwrite {path}")
         taken.add(Path(path).resolve())
         if os.environ.get("RANK", "0") == "0":
             check_writable(path)
+
+
+def _is_an_input(flag: str, path: Path, data: str | None) -> bool:
+    """Whether the file there is a checkpoint, a photo or the data's labels, and so no earlier output."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(200)
+    if flag == "plot" and b"Matplotlib" in start:
+        return False
+    labels = path.name.lower() in LABEL_FILES and data is not None and path.parent.resolve() == Path(data).resolve()
+    return labels or is_image(path.name) or start.startswith((b"PK\x03", b"\x80")) or path.suffix == ".safetensors"

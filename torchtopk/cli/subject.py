@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from ..loop import ranks
 from ..loop.batches import to_device, unlabelled
-from ..sources.classes import read_classes
-from ..sources.factories import import_factory
+from ..sources.factories import allow_local_imports, import_factory
 from ..sources.matching import ClassList, fit
 from ..sources.models import load_model
 from ..sources.recipes import Recipe
@@ -40,16 +39,15 @@ class Subject:
             raise ValueError(
                 f"--transform replaces all preprocessing, so it cannot go with --{next(iter(self.changes))}"
             )
-        listed = read_classes(args.classes) if args.classes else None
+        if args.trust:
+            allow_local_imports()  # for the class of a pickled module
         torch.manual_seed(0)  # every rank builds the same model and draws the same order of samples
-        self.model = load_model(
-            args.model, checkpoint, weights=args.weights, arguments=dict(args.model_arg), key=args.key, trust=args.trust
-        )
+        choices = {name: getattr(args, name) for name in ("weights", "classes", "key", "trust")}
+        self.model = load_model(args.model, checkpoint, arguments=dict(args.model_arg), **choices)
         self.module = self.model.module.to(self.device)
-        self._classes = listed or self.model.classes
         precision = f", autocast to {args.autocast}" if args.autocast else ""
         self.about = {"model": self.model.name, "weights": self.model.weights, "device": f"{self.device}{precision}"}
-        self.about["classes"] = args.classes or self.model.class_source or "none (outputs are shown by number)"
+        self.about["classes"] = self.model.class_source or "none (outputs are shown by number)"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -90,7 +88,7 @@ class Subject:
         return self.count_outputs(default_collate([transform(Image.new("RGB", (256, 256)))]))
 
     def classes(self, outputs: int) -> ClassList | None:
-        return fit(ClassList(self._classes), outputs) if self._classes else None
+        return fit(ClassList(self.model.classes), outputs) if self.model.classes else None
 
     def loader(self, dataset: Any, batches: list[Any] | None = None, **settings: Any) -> DataLoader[Any]:
         """Over this rank's share of the batches. They are the batches of one process, with no padding."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from ..scoring.inputs import forward_hint
 from .wrappers import unwrap
@@ -20,7 +21,7 @@ _INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x",
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """A batch of the same structure, in new containers, with `function` applied to all that they hold."""
-    if isinstance(batch, Tensor):
+    if isinstance(batch, Tensor | PackedSequence):
         return function(batch)
     if isinstance(batch, list | tuple):
         items = [map_leaves(function, item) for item in batch]
@@ -36,6 +37,17 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
             object.__setattr__(record, field.name, map_leaves(function, getattr(batch, field.name)))
         return record
     return function(batch)
+
+
+def leaves(batch: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(collect, batch)
+    return found
 
 
 def to_device(batch: Any, device: torch.device | None) -> Any:
@@ -95,14 +107,15 @@ def class_scores(outputs: Any) -> Tensor:
 def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
     """By keyword where the model's `forward` names the keys; else the one input goes in by position."""
     inputs = {key: item for key, item in batch.items() if key not in _LABEL_KEYS}
-    parameters = inspect.signature(unwrap(model).forward).parameters
+    module = unwrap(model)
+    signature = inspect.Signature() if isinstance(module, torch.jit.ScriptModule) else inspect.signature(module.forward)
+    parameters = signature.parameters
     named = {key: item for key, item in inputs.items() if key in parameters}
     needed = [one for one in parameters.values() if one.default is one.empty and one.kind == one.POSITIONAL_OR_KEYWORD]
     tensors = {key: item for key, item in inputs.items() if isinstance(item, Tensor)}
-    if named and all(one.name in named for one in needed):
-        return class_scores(model(**named))
-    if not needed and [one.kind for one in parameters.values()] == [inspect.Parameter.VAR_KEYWORD]:
-        return class_scores(model(**tensors))
+    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
+    if all(one.name in named for one in needed) and (named or (takes_any and len(parameters) == 1)):
+        return class_scores(model(**(tensors | named if takes_any else named)))
     keys = [key for key in _INPUT_KEYS if key in inputs] or list(tensors)
     if len(keys) != 1 or named:
         raise _unclear(batch, "one input, or keys that the model's forward() names")

@@ -22,32 +22,41 @@ _MOST_ROWS = 1024
 
 def speed_up(
     model: nn.Module, batches: Iterator[Any], run: Forward, may_regroup: bool
-) -> tuple[nn.Module, Iterator[Any]]:
-    """The model to run and the batches to run it on: the given ones, if nothing quicker gives the same outputs."""
+) -> tuple[nn.Module, Iterator[Any], Forward]:
+    """The model, batches and `run` to use: the given ones, if nothing quicker gives the same outputs."""
     if any(is_sharded(one) or is_compiled(one) or isinstance(one, nn.DataParallel) for one in model.modules()):
-        return model, batches
+        return model, batches, run
     first = next(batches, None)
     if first is None:
-        return model, batches
+        return model, batches, run
     batches = chain([first], batches)
     rows = _best_rows(first) if may_regroup else None
     trial = check = first
     if rows:
-        # Among other neighbours, which shows up a model whose outputs depend on the rest of the batch.
+        # In another size and among other neighbours, which shows up a model that depends on its batch.
         trial = [column[: max(2, min(rows // 2, 16))] for column in first]
-        check = [torch.cat([column[:-1] if len(column) > 1 else column, column[:1] * 0]) for column in trial]
-    expected = run(model, map_leaves(_fresh, trial))[0]
-    shared = max(1, len(expected) - 1) if rows else len(expected)
+        check = [torch.cat([column, column[:1] * 0]) for column in trial]
     for fold in (True, False):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 quick = _quick_copy(unwrap(model), fold)
-                if _agree(run(quick, map_leaves(_fresh, check))[0][:shared], expected[:shared]):
-                    return quick, _regroup(batches, rows) if rows else batches
+                expected = run(model, map_leaves(_fresh, trial))[0]
+                if _agree(run(quick, map_leaves(_fresh, check))[0][: len(expected)], expected):
+                    return (
+                        (quick, _regroup(batches, rows), partial(_never_alone, run)) if rows else (quick, batches, run)
+                    )
         except Exception:  # any model may resist copying, tracing or the new layout; the plain one is always right
             continue
-    return model, batches
+    return model, batches, run
+
+
+def _never_alone(run: Forward, model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    """Regrouping can leave one sample over, whose batch dimension a model that calls `squeeze()` would lose."""
+    if not (_stackable(batch) and len(batch[0]) == 1):
+        return run(model, batch)
+    outputs, targets = run(model, [torch.cat([column, column]) for column in batch])
+    return outputs[:1], targets[:1]
 
 
 def _fresh(leaf: Any) -> Any:
@@ -55,8 +64,9 @@ def _fresh(leaf: Any) -> Any:
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:
-    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-    return got.shape == expected.shape and torch.allclose(got, expected, rtol=0, atol=1e-4 * scale)
+    sizes = expected.abs().float()
+    typical = float(sizes[sizes < 1e4].median().nan_to_num())  # masks such as -1e9 aside
+    return got.shape == expected.shape and torch.allclose(got, expected, rtol=2e-4, atol=2e-4 * typical)
 
 
 def _quick_copy(model: nn.Module, fold: bool) -> nn.Module:
@@ -97,7 +107,7 @@ def _stackable(batch: Any) -> bool:
 def _best_rows(batch: Any) -> int | None:
     if not (_stackable(batch) and batch[0].is_floating_point()):
         return None
-    return max(1, min(_MOST_ROWS, _INPUT_NUMBERS // batch[0][0].numel()))
+    return max(2, min(_MOST_ROWS, _INPUT_NUMBERS // batch[0][0].numel()))
 
 
 def _regroup(batches: Iterator[Any], rows: int) -> Iterator[Any]:

@@ -1,15 +1,17 @@
 """One pass's batches, and which samples they hold."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, SequentialSampler, Subset
 
 from . import bulk, loaders
 from .plan import Plan, draw, length
+from .probe import digest
 from .ranks import rank
 
 BATCH_SIZE = 64  # for data that is a Dataset
@@ -28,14 +30,14 @@ class Feed:
                 "for two tensors, pass [(inputs, labels)]"
             )
         self.data, self.max_batches, self.merging = data, max_batches, merging
-        self.loader, self._attribute = loaders.find_loader(data)
-        if self._attribute and length(self.loader) is None:  # perhaps endless, and only the wrapper knows when to stop
+        self.loader, self._prepared, self._holder = loaders.find_loader(data)
+        if self._holder and length(self.loader) is None:  # perhaps endless, and only the wrapper knows when to stop
             self.loader = None
         self.dataset: Any = self.loader.dataset if self.loader is not None else None
-        self._prepared = loaders.accelerated(data)
         self.plan: Plan | None = None
         self.dropped = 0
-        self._followed = True
+        self.followed = True  # False for a loader that reads from an iterator of its own, whatever we plan
+        self.first: bytes | None = None  # a digest of a stream's first batch, for merging
         if self.loader is not None and not loaders.is_stream(self.loader):
             self.plan = draw(self.loader, self._prepared, max_batches, merging)
 
@@ -52,58 +54,75 @@ class Feed:
             return self.dropped
         return max(0, self.plan.wanted - len(self.plan.index))
 
+    @property
+    def can_skip(self) -> bool:
+        """Whether `read(start)` gives just the later batches: a subclass or wrapper of a loader may not."""
+        return self.plan is None or (self.loader is not None and loaders.is_plain(self.loader) and not self._holder)
+
+    def identity(self) -> dict[str, Any]:
+        """The fields of a Result that tell its data from other data: an ImageSet's paths, a Subset's indices."""
+        root, places = innermost(self.dataset)
+        paths = getattr(root, "relative_paths", None)
+        if places is None:
+            return {"paths": paths, "subset": None}
+        return {"paths": paths and [paths[place] for place in places], "subset": hash(tuple(places))}
+
     def index(self, rows: int) -> Tensor:
         """The dataset index of each of the `rows` rows that were scored; their position, for a stream."""
         if self.plan is None or self.loader is None:
             return torch.arange(rows, device="cpu")
-        if self.plan.index is not None and len(self.plan.index) == rows and self._followed:
+        if self.plan.index is not None and len(self.plan.index) == rows and self.followed:
             return self.plan.index
         if self.plan.index is None and type(self.loader.sampler) is SequentialSampler:  # a dataset of batches
             return torch.arange(rows, device="cpu")
         return torch.full((rows,), -1, device="cpu")
 
-    def read(self, batches: Sequence[Any] | None = None, *, in_process: bool = False) -> Batches:
-        """Every batch of the pass, or only the given batches of indices."""
+    def read(self, start: int = 0) -> Batches:
+        """The batches of the pass, from number `start` on."""
         if self._prepared is not None and self.merging and self._is_undivided() and rank() != 0:
             return
-        if self.loader is None:
-            yield from islice(self.data, self.max_batches)
-        elif self.plan is None:
-            yield from self._stream(self.loader)
+        if self.loader is None or self.plan is None:
+            yield from islice(self._stream(), start, None)
+            return
+        batches = self.plan.batches[start:]
+        if self._holder is None and (sliced := bulk.read(self.loader, batches)) is not None:
+            yield from sliced
+            return
+        twin, script = loaders.scripted(self.loader, batches)
+        if self._holder is None:
+            yield from islice(twin, self.max_batches)
         else:
-            batches = self.plan.batches if batches is None else batches
-            if self._attribute is None and (sliced := bulk.read(self.loader, batches)) is not None:
-                yield from sliced
-                return
-            twin, script = loaders.scripted(self.loader, batches, in_process=in_process)
-            yield from self._through_wrapper(twin)
-            in_order = type(self.loader.sampler) is SequentialSampler and self.max_batches is None
-            self._followed = script.followed or in_order
+            attributes, name = vars(self._holder[0]), self._holder[1]
+            own, attributes[name] = attributes[name], twin
+            try:
+                yield from islice(self.data, self.max_batches)
+            finally:
+                attributes[name] = own
+        self.followed = script.followed
 
     def _is_undivided(self) -> bool:
         """Accelerate deals out a stream with padding that cannot be told from data, so rank 0 reads it alone."""
         return self.plan is None or not hasattr(self._prepared, "synchronized_generator")
 
-    def _stream(self, loader: loaders.Loader) -> Batches:
-        dataset = self.dataset
+    def _stream(self) -> Batches:
+        source, dataset, self.dropped = self.data, self.dataset, 0
         if self._prepared is not None and self.merging and hasattr(dataset, "process_index"):
             dataset = dataset.dataset
-        self.dropped = 0
-        for batch in self._through_wrapper(loaders.streaming(loader, dataset)):
+        if self.loader is not None and self._holder is None:
+            source = loaders.streaming(self.loader, dataset)
+        for batch in islice(source, self.max_batches):
             if isinstance(batch, loaders.Tail):
                 self.dropped += batch
-            else:
-                yield batch
+                continue
+            if self.merging and self.first is None:
+                self.first = digest(batch)
+            yield batch
 
-    def _through_wrapper(self, twin: loaders.Loader) -> Batches:
-        if self._attribute is None:
-            yield from islice(twin, self.max_batches)
-        elif self.plan is None:
-            yield from islice(self.data, self.max_batches)
-        else:
-            attributes = vars(self.data)
-            own, attributes[self._attribute] = attributes[self._attribute], twin
-            try:
-                yield from islice(self.data, self.max_batches)
-            finally:
-                attributes[self._attribute] = own
+
+def innermost(dataset: Any) -> tuple[Any, list[int] | None]:
+    """The dataset inside any Subsets, and the place there of each sample; None if there is no Subset."""
+    places = None
+    while isinstance(dataset, Subset):
+        own = np.asarray(dataset.indices, dtype=np.int64)
+        dataset, places = dataset.dataset, own if places is None else own[places]
+    return dataset, None if places is None else places.tolist()

@@ -1,7 +1,7 @@
 """Eval mode for the length of a pass, after which training cannot tell that it happened."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,13 +39,15 @@ def isolated(model: nn.Module, device: torch.device | None, *holders: Any) -> It
                 module.require_forward_param_sync = False
             if is_sharded(module):
                 undo.callback(module.reshard)  # else weights gathered for the pass outlive an optimiser step
-            if not module.training and type(module).train is not nn.Module.train:
+            if not getattr(module, "training", True) and type(module).train is not nn.Module.train:
                 # Its hook will not run back, so flags such as `merged` go back along with the weights.
                 undo.callback(vars(module).update, {k: v for k, v in vars(module).items() if isinstance(v, bool)})
 
-        modes = [(module, module.training) for _, module in model.named_modules(remove_duplicate=False)]
+        every = (module for _, module in model.named_modules(remove_duplicate=False))
+        modes = [(module, module.training) for module in every if hasattr(module, "training")]  # frozen ones have none
         undo.callback(_restore_modes, modes, weights)
-        with weights:
+        exported = [NotImplementedError] if isinstance(model, torch.fx.GraphModule) else []  # its mode is built in
+        with weights, suppress(*exported):
             model.eval()
         yield
 
@@ -63,7 +65,9 @@ def _restore_modes(modes: list[tuple[nn.Module, bool]], weights: "_CopyOnTouch")
 
 def _lend_buffers(module: nn.Module, copies: dict[int, Tensor], undo: ExitStack) -> None:
     """Let the pass work on copies. Writing the old values back would upset a pending backward."""
-    buffers = {name: own for name, own in module.named_buffers("", False, remove_duplicate=False) if not is_lazy(own)}
+    owned = module.named_buffers(recurse=False, remove_duplicate=False)
+    # Assigning a Parameter would turn the buffer into one.
+    buffers = {name: own for name, own in owned if not is_lazy(own) and not isinstance(own, nn.Parameter)}
     if not buffers:
         return
     attributes = dict(vars(module))

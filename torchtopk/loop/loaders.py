@@ -3,10 +3,10 @@
 import copy
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 Loader = DataLoader[Any]
 
@@ -36,7 +36,7 @@ class Script:
         return len(self.batches)
 
 
-_persistent: "weakref.WeakKeyDictionary[Loader, tuple[Loader, Script]]" = weakref.WeakKeyDictionary()
+_persistent: "weakref.WeakKeyDictionary[Loader, Loader]" = weakref.WeakKeyDictionary()
 
 
 def is_accelerated(data: Any) -> bool:
@@ -44,34 +44,36 @@ def is_accelerated(data: Any) -> bool:
     return module is not None and issubclass(type(data), module.DataLoaderAdapter)
 
 
-def find_loader(data: Any) -> tuple[Loader | None, str | None]:
-    """The DataLoader that `data` is or wraps (as `tqdm(loader)` does), and the attribute that holds it."""
+class Found(NamedTuple):
+    loader: Loader | None = None
+    prepared: Any = None  # the Accelerate loader around it
+    holder: tuple[Any, str] | None = None  # the wrapper and its attribute
+
+
+def find_loader(data: Any, depth: int = 3) -> Found:
+    """The one DataLoader that `data` is or wraps, as `tqdm(loader)` does."""
     if is_accelerated(data):
         # Its own iteration pads the last batches, runs collectives, and moves the gradient accumulation on.
-        return data.base_dataloader, None
+        return Found(data.base_dataloader, data)
     if isinstance(data, DataLoader):
-        return data, None
-    held = [(inner, name) for name, inner in getattr(data, "__dict__", {}).items() if isinstance(inner, DataLoader)]
-    return (find_loader(held[0][0])[0], held[0][1]) if len(held) == 1 else (None, None)
+        return Found(data)
+    if not depth or not isinstance(data, Iterable) or isinstance(data, Dataset):
+        return Found()
+    inner = ((find_loader(held, depth - 1), name) for name, held in getattr(data, "__dict__", {}).items())
+    wrapped = [found._replace(holder=found.holder or (data, name)) for found, name in inner if found.loader is not None]
+    return wrapped[0] if len(wrapped) == 1 else Found()
 
 
 def distributed_sampler(loader: Loader) -> DistributedSampler[Any] | None:
-    candidates = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
-    nested = getattr(loader.sampler, "sampler", None)
-    return next((one for one in (*candidates, nested) if isinstance(one, DistributedSampler)), None)
-
-
-def accelerated(data: Any) -> Any:
-    """The loader prepared by Accelerate that `data` is or wraps, if any."""
-    attribute = find_loader(data)[1]
-    inner = vars(data)[attribute] if attribute else data
-    return inner if is_accelerated(inner) else None
+    outer = loader.sampler, loader.batch_sampler
+    candidates = *outer, *(getattr(one, "sampler", None) for one in outer)
+    return next((one for one in candidates if isinstance(one, DistributedSampler)), None)
 
 
 def is_split_over_ranks(data: Any) -> bool:
-    loader, _ = find_loader(data)
+    loader, prepared, _ = find_loader(data)
     sampler = distributed_sampler(loader) if loader is not None else None
-    return accelerated(data) is not None or (sampler is not None and sampler.num_replicas > 1)
+    return prepared is not None or (sampler is not None and sampler.num_replicas > 1)
 
 
 def is_plain(loader: Loader) -> bool:
@@ -84,7 +86,7 @@ def is_stream(loader: Loader) -> bool:
     return isinstance(loader.dataset, IterableDataset)
 
 
-def scripted(loader: Loader, batches: Sequence[Any], *, in_process: bool = False) -> tuple[Loader, Script]:
+def scripted(loader: Loader, batches: Sequence[Any]) -> tuple[Loader, Script]:
     """A loader that reads `batches` as `loader` would. The user's own, which training may be using, is not touched."""
     role = "sampler" if loader.batch_sampler is None else "batch_sampler"
     script = Script(batches, getattr(loader, role))
@@ -92,17 +94,20 @@ def scripted(loader: Loader, batches: Sequence[Any], *, in_process: bool = False
         twin = copy.copy(loader)
         vars(twin).update({role: script, "persistent_workers": False, "in_order": True})
         return twin, script
-    if loader in _persistent and not in_process:
-        twin, script = _persistent[loader]
-        script.batches = batches
-        return twin, script
-    settings: dict[str, Any] = {name: getattr(loader, name) for name in _SETTINGS} | {role: script}
-    if in_process and loader.worker_init_fn is None:
-        settings = {"collate_fn": loader.collate_fn, role: script}
-    twin = DataLoader(loader.dataset, batch_size=None if role == "sampler" else 1, **settings)
-    if twin.persistent_workers and not in_process:
-        _persistent[loader] = twin, script
+    twin = _twin(loader, loader.dataset, batch_size=None if role == "sampler" else 1, **{role: script})
+    script = getattr(twin, role)
+    script.batches = batches
     return twin, script
+
+
+def _twin(loader: Loader, dataset: Any, **changes: Any) -> Loader:
+    """Kept from pass to pass where it has persistent workers."""
+    if loader in _persistent:
+        return _persistent[loader]
+    twin = DataLoader(dataset, **{name: getattr(loader, name) for name in _SETTINGS} | changes)
+    if twin.persistent_workers:
+        _persistent[loader] = twin
+    return twin
 
 
 class Tail(int):
@@ -119,9 +124,7 @@ class _CountTail:
 
 def streaming(loader: Loader, dataset: Any) -> Loader:
     """A loader over an IterableDataset that reports what `drop_last` drops."""
-    if not is_plain(loader) or (dataset is loader.dataset and not loader.drop_last):
+    if not is_plain(loader):
         return loader
-    settings = {name: getattr(loader, name) for name in _SETTINGS}
-    if loader.drop_last:
-        settings["collate_fn"] = _CountTail(loader.collate_fn, loader.batch_size)
-    return DataLoader(dataset, batch_size=loader.batch_size, **settings)
+    collate = _CountTail(loader.collate_fn, loader.batch_size) if loader.drop_last else loader.collate_fn
+    return _twin(loader, dataset, batch_size=loader.batch_size, collate_fn=collate)

@@ -22,11 +22,12 @@ class Plan:
     index: Tensor | None  # of every sample in them; None where they are not lists of integers
     wanted: int  # samples that this rank's sampler has to give
     total: int | None  # samples over all ranks, for a sharded loader
+    padding: int  # repeated samples that are still at its end
 
 
 def draw(loader: Loader, prepared: Any, max_batches: int | None, merging: bool) -> Plan:
     """`prepared` is the Accelerate loader that `loader` came from, if any. When merging, padding is left out."""
-    source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    source = _detached(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
     wanted, total = length(getattr(source, "sampler", None)), None
     if prepared is not None and merging and hasattr(source, "even_batches"):
         source = _unpadded(source)
@@ -37,14 +38,19 @@ def draw(loader: Loader, prepared: Any, max_batches: int | None, merging: bool) 
     epoch = length(loader) if length(source) is None and not is_plain(loader) else None
     batches = list(islice(_batches_of(source), min(filter(None, (max_batches, epoch)), default=None)))
 
-    if merging and (sampler := distributed_sampler(loader)) and loader.batch_sampler is not None:
+    padding = 0
+    if merging and (sampler := distributed_sampler(loader)):
         total = len(sampler.dataset)  # type: ignore[arg-type]
         if type(sampler).__iter__ is DistributedSampler.__iter__:
-            batches = _first(batches, len(range(sampler.rank, total, sampler.num_replicas)))
+            own = len(range(sampler.rank, total, sampler.num_replicas))
+            padding = max(0, sum(length(batch) or 1 for batch in batches) - own)
+        if is_plain(loader):  # a subclass may count on the number of batches
+            _trim(batches, padding)
+            padding = 0
     index = _flatten(batches)
     if wanted is None and index is not None and max_batches is not None and len(batches) == max_batches:
         wanted = len(index) + sum(map(len, islice(source, max_batches, length(source) or 0)))
-    return Plan(batches, index, wanted or 0, total)
+    return Plan(batches, index, wanted or 0, total, padding)
 
 
 def _unpadded(shard: Any) -> Any:
@@ -74,13 +80,25 @@ def _batches_of(source: Any) -> Iterator[Any]:
         yield batch.copy() if isinstance(batch, list) else batch  # a sampler may reuse its list
 
 
-def _first(batches: list[Any], count: int) -> list[Any]:
-    kept = []
-    for batch in batches:
-        if count > 0:
-            kept.append(batch[:count])
-        count -= len(batch)
-    return kept
+def _detached(sampler: Any) -> Any:
+    """A copy with its own lists of indices, since it may shuffle them in place while training is reading them."""
+    if isinstance(sampler, Iterator) or not hasattr(sampler, "__dict__"):
+        return sampler
+    twin = copy.copy(sampler)
+    for name, held in vars(sampler).items():
+        if name in ("sampler", "batch_sampler"):
+            vars(twin)[name] = _detached(held)
+        elif isinstance(held, list | np.ndarray) and name not in ("data_source", "dataset"):
+            vars(twin)[name] = held.copy()
+    return twin
+
+
+def _trim(batches: list[Any], surplus: int) -> None:
+    while surplus > 0:
+        last = batches.pop()
+        surplus -= length(last) or 1
+        if surplus < 0:
+            batches.append(last[:-surplus])
 
 
 def _flatten(batches: Sequence[Any]) -> Tensor | None:

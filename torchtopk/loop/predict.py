@@ -33,5 +33,5 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
         return outputs, torch.zeros(len(outputs), dtype=torch.int64, device="cpu")
 
     data = inputs.split(BATCH_SIZE) if isinstance(inputs, Tensor) else inputs
-    samples = validate(model, data, k=positive("k", k), forward=forward, **options).samples
-    return Predictions(samples.index, samples.classes, samples.probabilities)
+    result = validate(model, data, k=positive("k", k), forward=forward, **options)
+    return Predictions(result.samples.index, result.samples.classes, result.samples.probabilities, result.num_classes)

@@ -1,11 +1,11 @@
 """Puts back every random generator that a pass can advance."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -70,14 +70,22 @@ def _held_by(held: Any) -> Iterable[Any]:
         return held.__self__, held.__func__
     if kind is FunctionType:
         return _named_by(held)
-    attributes = getattr(held, "__dict__", {})
+    attributes, code = getattr(held, "__dict__", {}), _code(cast(Hashable, kind))
     if issubclass(kind, nn.Module):  # most of a module's attributes are its empty tables of hooks
-        return [*(one for one in attributes.values() if not (isinstance(one, dict | set) and not one)), *_code(kind)]
-    return [*attributes.values(), *_code(kind)]
+        return [*(one for one in attributes.values() if not (isinstance(one, dict | set) and not one)), *code]
+    return [*attributes.values(), *code]
 
 
-def _code(kind: type) -> list[Any]:
-    return [] if kind.__module__.startswith("torch.") else [getattr(kind, name, None) for name in _METHODS]
+@lru_cache(maxsize=256)
+def _code(kind: Any) -> list[Any]:
+    """The methods that a pass calls, and those that they name."""
+    methods, names = {}, [] if kind.__module__.startswith("torch.") else list(_METHODS)
+    for name in names:
+        method = getattr(kind, name, None)
+        if name not in methods and type(method) is FunctionType and not (method.__module__ or "").startswith("torch."):
+            methods[name] = method
+            names += method.__code__.co_names
+    return list(methods.values())
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Talks to the other processes of the user's default process group. Every collective is on tensors."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +17,31 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def gather(value: Any, device: torch.device | None) -> list[Any]:
-    """Every rank's value, in two collectives. A value is tensors and plain Python."""
+class OutOfStep(RuntimeError):
+    """A failure half-way through other collectives. The ranks that wait in those cannot be told."""
+
+
+def from_each(work: Callable[[], Any], device: torch.device | None) -> list[Any]:
+    """What `work` returns on every rank, as tensors and plain Python; or, if it fails on any, an error on all."""
+    failure = None
+    try:
+        own: tuple[Any, str | None] = work(), None
+    except OutOfStep:
+        raise
+    except Exception as error:
+        own, failure = (None, blame(error)), error
+    values, errors = zip(*_gather(own, device), strict=True)
+    if any(errors):
+        raise RuntimeError(next(filter(None, errors))) from failure
+    return list(values)
+
+
+def blame(error: Exception) -> str:
+    return f"validation failed on rank {rank()}: {type(error).__name__}: {error}"
+
+
+def _gather(value: Any, device: torch.device | None) -> list[Any]:
+    """In two collectives."""
     packed = _pack(value, device)
     sizes = [packed.new_zeros(1, dtype=torch.int64) for _ in range(world_size())]
     dist.all_gather(sizes, torch.tensor([len(packed)], device=packed.device))

@@ -1,12 +1,11 @@
 """The validation pass: the only batch loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
 
 from ..scoring.inputs import forward_hint, positive
 from ..scoring.result import Result
@@ -16,9 +15,9 @@ from .batches import Forward, is_pair, labelled, to_device
 from .cache import Cache
 from .distributed import Lockstep, adopt_buffers, should_merge
 from .fast import speed_up
-from .feed import Feed
+from .feed import Feed, innermost
 from .isolation import isolated
-from .merge import Part, describe, merge
+from .merge import describe, merge
 from .progress import with_progress
 from .wrappers import device_of, is_sharded
 
@@ -66,55 +65,55 @@ def validate(
     data = cache.data if cache else data
     place = device_of(model) if device is None else torch.device(device)
     merging = should_merge(distributed, data)
+    in_step = merging and any(map(is_sharded, model.modules()))
     run = _runner(forward, place, autocast)
+    identity: dict[str, Any] = {}
+
+    def score_own_data() -> Feed:
+        feed = Feed(data, max_batches, merging)
+        identity.update(feed.identity())
+        # An ImageSet can tell that its class list is not this model's.
+        check = getattr(innermost(feed.dataset)[0], "check_outputs", None) if forward is None else None
+
+        def add(outputs: Any, targets: Any) -> None:
+            if check and not tally.rows and outputs.ndim == 2:
+                check(outputs.shape[1])
+            tally.update(outputs, targets)
+
+        source = cache.read(feed, place) if cache else feed.read()
+        with closing(with_progress(source, feed.length, progress)) as batches:
+            if in_step:
+                _score_in_step(model, Lockstep(batches, place), run, add)
+            elif fast:
+                on_cpu = place is None or place.type == "cpu"
+                _score(*speed_up(model, batches, run, may_regroup=on_cpu and forward is None), add)
+            else:
+                _score(model, batches, run, add)
+        return feed
 
     with isolated(model, place, data, forward):
         if merging:
             adopt_buffers(model, place)
-        try:
-            feed = Feed(data, max_batches, merging)
-            source = cache.read(feed, place) if cache else feed.read()
-            with closing(with_progress(source, feed.length, progress)) as batches:
-                if merging and any(map(is_sharded, model.modules())):
-                    _score_in_step(model, Lockstep(batches, place), run, tally)
-                elif fast:
-                    on_cpu = place is None or place.type == "cpu"
-                    _score(*speed_up(model, batches, run, may_regroup=on_cpu and forward is None), run, tally)
-                else:
-                    _score(model, batches, run, tally)
-            if forward is None:
-                _check_classes(feed.dataset, tally.width)
-            paths = getattr(feed.dataset, "relative_paths", None)
-            if not merging:
-                rank = ranks.rank() if ranks.world_size() > 1 else None
-                notes = {"left_out": feed.left_out, "rank": rank, "paths": paths}
-                return tally.summarise(tally.scores(), feed.index(tally.rows), tally.width, **notes)
-            own: Part | Exception = describe(tally, feed)
-        except Exception as error:
-            if not merging or isinstance(error, _OutOfStep):
-                raise
-            own, paths = error, None
-        return merge(own, tally, paths, place)
+            return merge(ranks.from_each(lambda: describe(tally, score_own_data()), place), tally, identity)
+        feed = score_own_data()
+    notes = identity | {"left_out": feed.left_out, "rank": ranks.rank() if ranks.world_size() > 1 else None}
+    return tally.summarise(tally.scores(), feed.index(tally.rows), tally.width, **notes)
 
 
-class _OutOfStep(RuntimeError):
-    """An FSDP forward failed half-way. The other ranks are inside its collectives, so they cannot be told."""
-
-
-def _score(model: nn.Module, batches: Iterator[Any], run: Forward, tally: Tally) -> None:
+def _score(model: nn.Module, batches: Iterator[Any], run: Forward, add: Callable[[Any, Any], None]) -> None:
     for batch in batches:
-        tally.update(*run(model, batch))
+        add(*run(model, batch))
 
 
-def _score_in_step(model: nn.Module, steps: Lockstep, run: Forward, tally: Tally) -> None:
+def _score_in_step(model: nn.Module, steps: Lockstep, run: Forward, add: Callable[[Any, Any], None]) -> None:
     for batch, counts in steps:
         try:
             scored = run(model, batch)
         except Exception as error:
-            raise _OutOfStep(f"validation failed on rank {ranks.rank()}: {type(error).__name__}: {error}") from error
+            raise ranks.OutOfStep(ranks.blame(error)) from error
         try:
             if counts:
-                tally.update(*scored)
+                add(*scored)
         except Exception as error:
             steps.failure = error
     if steps.failure:
@@ -141,11 +140,3 @@ def _runner(forward: Forward | None, device: torch.device | None, autocast: torc
         return scored
 
     return run
-
-
-def _check_classes(dataset: Any, width: int) -> None:
-    """An ImageSet that had to assume a class list can say whether the model bears it out."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    if width and hasattr(dataset, "check_outputs"):
-        dataset.check_outputs(width)

@@ -75,9 +75,10 @@ class Validator:
     def run(self) -> Result:
         """Validate now."""
         result = validate(self.model, self._source, **self._options)
-        sums = self._training.sums()
         if should_merge(self._options["distributed"], self.data):
-            sums = torch.stack(ranks.gather(sums, device_of(self.model))).sum(0)
+            sums = torch.stack(ranks.from_each(self._training.sums, device_of(self.model))).sum(0)
+        else:
+            sums = self._training.sums()
         self._training.reset()
         row: Row = {"step": self.steps, "count": result.count, **result.metrics()}
         row |= {f"train_{name}": value for name, value in self._training.figures(sums).items()}

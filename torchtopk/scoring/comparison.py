@@ -47,6 +47,8 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
     Samples are paired by file path where both results have paths, else by dataset index; never by row.
     """
     by_path = a.paths is not None and b.paths is not None
+    if not by_path and None not in (a.subset, b.subset) and a.subset != b.subset:
+        raise ValueError("the results come from different data: they are of different subsets of a dataset")
     (ids, rows_a), (other_ids, rows_b) = _identities(a, by_path), _identities(b, by_path)
     if not np.array_equal(ids, other_ids):
         raise ValueError(

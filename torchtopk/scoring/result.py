@@ -43,6 +43,7 @@ class Result:
     rank: int | None = None  # set where the result covers only this rank, of several
     label_sets: bool = False  # scored against sets of labels, where loss has no meaning
     paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for an ImageSet
+    subset: int | None = None  # a hash of the indices of the Subset that was scored
 
     @property
     def count(self) -> int:

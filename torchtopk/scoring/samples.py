@@ -15,6 +15,7 @@ class Predictions:
     index: Tensor
     classes: Tensor
     probabilities: Tensor
+    num_classes: int
 
     def __len__(self) -> int:
         return len(self.index)

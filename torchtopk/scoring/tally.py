@@ -62,10 +62,10 @@ class Tally:
         if self._source != (outputs.dtype, outputs.device):
             self._start(outputs)
         capacity = self._buffer.shape[0]
-        if self._filled + rows > capacity:
+        large = 2 * rows > capacity
+        if large or self._filled + rows > capacity or (self._waiting and self._waiting[0].device != targets.device):
             self._flush()
-        if 2 * rows > capacity:
-            self._flush()
+        if large:
             self._score(outputs.to(self._buffer.dtype), targets)
         else:
             self._buffer[self._filled : self._filled + rows].copy_(outputs)

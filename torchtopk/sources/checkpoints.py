@@ -16,6 +16,7 @@ from .unpickle import TRUST, Inert, open_file
 
 _WRAPPERS = ("module", "_orig_mod")
 _PREFERRED = ("", "state_dict", "model_state_dict", "model", "net")
+_CLASS_LISTS = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label")
 _NOT_THE_MODEL = re.compile(r"n_averaged$|[^.]*(loss|criterion|metric|acc)[^.]*\.", re.IGNORECASE)
 Weights = dict[str, Any]
 
@@ -28,8 +29,17 @@ class Loaded:
     key: str  # the set of weights that was used; "" where the file is nothing else
     others: tuple[str, ...]  # further sets that fit the model: pass one as `key`
     arch: str | None
-    classes: list[str] | None
     metadata: dict[str, Any]  # the file's entries that hold no tensors, such as `epoch`
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The names of the outputs, if the file lists them."""
+        places = (
+            place for place in (self.metadata, self.metadata.get("hyper_parameters")) if isinstance(place, Mapping)
+        )
+        listed = (place.get(name) for place in places for name in _CLASS_LISTS)
+        found = next((one for one in listed if isinstance(one, Sized) and not isinstance(one, str) and len(one)), None)
+        return None if found is None else read_classes(found)
 
     def __str__(self) -> str:
         return self.path + (f" [{self.key}]" if self.key else "") + _choices(self.others)
@@ -59,7 +69,8 @@ class Checkpoint:
         contents = open_file(self.path, trust)
         self._sets = dict(_weight_sets(contents, ""))
         entries = dict(contents) if isinstance(contents, Mapping) else {"": contents}
-        self.module = next((one for one in entries.values() if isinstance(one, nn.Module)), None)
+        modules = {name: one for name, one in entries.items() if isinstance(one, nn.Module) and [*one.parameters()]}
+        self.module = modules[min(modules, key=lambda name: _unlikeliness(str(name)))] if modules else None
         if not any(len(weights) > 1 for weights in self._sets.values()) and any(map(_is_module, entries.values())):
             raise ValueError(f"{path} holds a whole pickled module, where a state_dict is safe. {TRUST}")
         if not self._sets:
@@ -68,26 +79,17 @@ class Checkpoint:
         self.metadata = {name: value for name, value in entries.items() if not _holds_tensor(value)}
         self.arch: str | None = arch if isinstance(arch := entries.get("arch"), str) else None
 
-    @property
-    def classes(self) -> list[str] | None:
-        names = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label")
-        listed = (self.metadata.get(name) for name in names)
-        found = next((one for one in listed if isinstance(one, Sized) and not isinstance(one, str) and len(one)), None)
-        return None if found is None else read_classes(found)
-
     def load_into(self, model: nn.Module, key: str | None = None, *, fit_head: bool = False) -> Loaded:
         """With `fit_head`, the model's last layer first takes the size that it has in the file."""
         names = _by_plain_name(model.state_dict())
         candidates = self._candidates(set(names))
         complete = [name for name, weights in candidates.items() if not _missing(model, names, weights)]
-        if key is not None and key not in candidates:
+        asked, key = key, self._choose(key, candidates, complete, set(names))
+        if key != asked and (beside := self._layers_beside(key, complete)):
             raise ValueError(
-                f"{self.path} has no weights under {key!r}; choose among {some(complete or candidates, 8)}"
+                f"{self.path} has trained layers that the model lacks: {some(beside)}. Give the whole model, "
+                f"or to use just this part of the file pass --key {key} (key=)"
             )
-        if key is None:  # an average never stands in unasked for main weights that do not fit
-            overlap = {name: len(names.keys() & weights) for name, weights in candidates.items()}
-            main = [name for name in candidates if overlap[name] and not _unlikeliness(name)[0]] or list(candidates)
-            key = next((name for name in main if name in complete), max(main, key=overlap.__getitem__))
         others = tuple(name for name in complete if name != key)
         weights = candidates[key]
         if fit_head:
@@ -107,12 +109,33 @@ class Checkpoint:
         if found := [f"{fault} {some(examples, 10)}" for fault, examples in faults.items() if examples]:
             raise ValueError(f"{self.path} does not fit the model: " + "; ".join(found) + _choices(others))
         state.update({own: weights[name] for name, own in names.items() if name in weights})
-        classes = self.classes
         model.load_state_dict(state)
-        return Loaded(str(self.path), key, others, self.arch, classes, self.metadata)
+        return Loaded(str(self.path), key, others, self.arch, self.metadata)
 
     def has(self, prefix: str) -> bool:
         return any(prefix in name for weights in self._sets.values() for name in weights)
+
+    def _choose(self, key: str | None, candidates: dict[str, Weights], complete: list[str], wanted: set[str]) -> str:
+        overlap = {name: len(wanted & weights.keys()) for name, weights in candidates.items()}
+        if key is None:  # an average never stands in unasked for main weights that do not fit
+            among = [name for name in candidates if overlap[name] and not _unlikeliness(name)[0]] or list(candidates)
+        elif not (among := [key] * (key in candidates) or [name for name in candidates if key in name.split(":")]):
+            raise ValueError(
+                f"{self.path} has no weights under {key!r}; choose among {some(complete or candidates, 8)}"
+            )
+        return next((name for name in among if name in complete), max(among, key=overlap.__getitem__))
+
+    def _layers_beside(self, key: str, complete: list[str]) -> list[str]:
+        """Layers outside the chosen prefix that belong to no other copy of the model, such as a head on a backbone."""
+        where, colon, _ = key.partition(":")
+        copies = tuple(f"{name.partition(':')[2]}." for name in (key, *complete) if name.startswith(where + colon))
+        saved = self._sets[where] if colon else {}
+        return [
+            name
+            for name, own in _by_plain_name(saved).items()
+            if name.endswith(".weight") and saved[own].ndim > 1
+            if not name.startswith(copies) and not _NOT_THE_MODEL.match(name)
+        ]
 
     def _candidates(self, wanted: set[str]) -> dict[str, Weights]:
         """Each set of weights, cut at each prefix under which the model's names appear. The likeliest first."""
@@ -122,14 +145,15 @@ class Checkpoint:
             splits = ((name, cut) for name in weights for cut in (0, *(dot.end() for dot in re.finditer(r"\.", name))))
             prefixes = dict.fromkeys(name[:cut] for name, cut in splits if name[cut:] in wanted) or [""]
             for prefix in prefixes:
-                label = where if len(prefixes) == 1 or not prefix else f"{where}:{prefix[:-1]}".lstrip(":")
+                label = f"{where}:{prefix[:-1]}" if prefix else where
                 candidates[label] = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         return dict(sorted(candidates.items(), key=lambda item: _unlikeliness(item[0])))
 
 
-def _unlikeliness(label: str) -> tuple[bool, bool, bool]:
+def _unlikeliness(label: str) -> tuple[bool, int, bool]:
     averaged = re.search(r"(?<![a-z])(ema|swa|teacher)|averag", label.lower())
-    return bool(averaged), label.partition(":")[0] not in _PREFERRED, ":" in label
+    where = label.partition(":")[0]
+    return bool(averaged), (*_PREFERRED, where).index(where), ":" in label
 
 
 def _weight_sets(contents: Any, where: str, depth: int = 3) -> Iterator[tuple[str, Weights]]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import resources
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ MAX_CLASS_BYTES = 64 << 20
 WORDNET_ID = re.compile(r"(?<![a-z0-9])n\d{8}(?!\d)", re.IGNORECASE)
 _HEADERS = {"class", "classes", "name", "names", "label", "labels", "class name", "class names", "category"}
 _NUMBERED = re.compile(r"(\d{1,9})\s*(?::|\s)\s*(\S.*)")
+_ID_AND_NUMBER = re.compile(r"(n\d{8})\s+(\d{1,9})(?:\s.*)?")
 
 
 @cache
@@ -39,8 +41,8 @@ def _from_value(value: Any, where: str) -> list[str]:
     if isinstance(value, Mapping):
         value = value.get("id2label", value)
     if isinstance(value, Mapping):
-        if all(type(index) is int for index in value.values()):
-            value = _in_order([(index, name) for name, index in value.items()], where)
+        if all(isinstance(index, Integral) for index in value.values()):
+            value = _in_order([(int(index), name) for name, index in value.items()], where)
         elif all(str(index).strip().isdecimal() for index in value):
             value = _in_order([(int(index), name) for index, name in value.items()], where)
         else:
@@ -55,7 +57,7 @@ def _from_value(value: Any, where: str) -> list[str]:
 
 def _entry(item: Any, where: str) -> str:
     parts = item if isinstance(item, list | tuple) else [item]
-    if not parts or not all(type(part) in (str, int) and str(part).strip() for part in parts):
+    if not parts or not all(isinstance(part, str | Integral) and str(part).strip() for part in parts):
         raise ValueError(f"{where}: expected a class name, got {item!r:.80}")
     first, *rest = (str(part).strip() for part in parts)
     return f"{first} {', '.join(rest)}".strip() if WORDNET_ID.fullmatch(first) else ", ".join([first, *rest])
@@ -75,21 +77,41 @@ def _from_lines(path: Path, text: str) -> list[Any]:
     text = "\n".join(line for line in text.splitlines() if not line.lower().startswith(("# ", "sep=")))
     separator = best_separator(path, text, lambda cells: len(cells) > 1)
     table = [[cell for cell in cells if cell] for _, cells in rows(path, text, separator or ",")]
-    if len(table) == 1:  # all on one line
-        return table[0]
-    numbered = [_numbered(cells) for cells in table]
-    start = next((line for line, pair in enumerate(numbered) if pair), len(table))
-    pairs = [pair for pair in numbered[start:] if pair]
-    numbers = {number for number, _ in pairs}
-    if start <= 4 and len(pairs) == len(table) - start > 1 and (min(numbers) < 2 or len(table[start]) > 1):
-        return _in_order(pairs, str(path))
+    if len(table) < 2:  # all on one line
+        return table[0] if table else []
+    start = next((line for line, cells in enumerate(table[:5]) if any(_readings(cells))), 0)
+    for first in dict.fromkeys([start, min(start + 1, len(table))]):  # a title may end or begin with a number
+        if len(table) - first > 1 and (names := _by_number(path, table[first:], table[first - 1] if first else [])):
+            return names
     start = next((line for line, cells in enumerate(table) if WORDNET_ID.match(cells[0])), 0)
     return table[start:] if all(WORDNET_ID.match(cells[0]) for cells in table[start:]) else table
 
 
-def _numbered(cells: list[str]) -> tuple[int, list[str]] | None:
-    for cell, name in ((cells[0], cells[1:]), (cells[-1], cells[:-1])):
-        if name and (number := whole_number(cell)) is not None:
-            return number, name
-    match = _NUMBERED.fullmatch(cells[0])
-    return (int(match[1]), [match[2], *cells[1:]]) if match else None
+def _by_number(path: Path, table: list[list[str]], header: list[str]) -> list[Any] | None:
+    """The names in the order of their indices, if every row has one."""
+    first, last, inline = (None if None in one else list(one) for one in zip(*map(_readings, table), strict=True))
+    if first and last and len(table[0]) > 2 and _is_complete(last):
+        pandas = len(header) == len(table[0]) - 1  # its row numbers come first, with no heading
+        if not pandas and _is_complete(first) and [n for n, _ in first] != [n for n, _ in last]:
+            raise ValueError(f"{path}: two columns could be the class index, and they disagree; keep one")
+        return _in_order([(index, name[1:]) for index, name in last], str(path))
+    if pairs := first or last:
+        return _in_order(pairs, str(path))
+    # "1 euro" and "2 euro" are names.
+    if inline and _is_complete(inline) and len({str(name) for _, name in inline}) == len(inline):
+        return _in_order(inline, str(path))
+    return None
+
+
+def _is_complete(pairs: list[Any]) -> bool:
+    return {index for index, _ in pairs} == set(range(len(pairs)))
+
+
+def _readings(cells: list[str]) -> list[Any]:
+    """The row as `(index, name)`, with the index in its first cell, in its last, or inside its text."""
+    ends = (whole_number(cells[0]), cells[1:]), (whole_number(cells[-1]), cells[:-1])
+    readings: list[Any] = [(index, name) if name and index is not None else None for index, name in ends]
+    if match := _NUMBERED.fullmatch(cells[0]):
+        return [*readings, (int(match[1]), [match[2], *cells[1:]])]
+    match = _ID_AND_NUMBER.fullmatch(cells[0])
+    return [*readings, (int(match[2]), [match[1], *cells[1:]]) if match else None]

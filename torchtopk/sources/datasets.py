@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from .matching import ClassList, Matched, match
 
@@ -64,6 +64,9 @@ def _open(kind: Any, folder: Any, root: Any, train: bool, transform: Any) -> Any
 
 def align(dataset: Any, classes: ClassList | None, outputs: int) -> tuple[Any, Matched | None]:
     """The dataset with labels that index the model's outputs, if it names its classes, as ImageFolder does."""
+    if type(dataset) is ConcatDataset:
+        parts, matches = zip(*(align(part, classes, outputs) for part in dataset.datasets), strict=True)
+        return ConcatDataset(parts), matches[0]
     owner = dataset
     while isinstance(owner, Subset):
         owner = owner.dataset

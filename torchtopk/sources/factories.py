@@ -24,9 +24,14 @@ def import_factory(spec: str) -> Callable[..., Any]:
     return factory
 
 
-def _import_module(name: str) -> Any:
-    if str(Path.cwd()) not in sys.path:  # as under `python -m`
+def allow_local_imports() -> None:
+    """As under `python -m`."""
+    if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+def _import_module(name: str) -> Any:
+    allow_local_imports()
     return importlib.import_module(name)
 
 

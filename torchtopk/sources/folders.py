@@ -14,7 +14,7 @@ EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic",
     ".ppm", ".pgm",
 )  # fmt: skip
-_LABEL_FILES = ("val_annotations.txt", "labels.csv", "val.txt", "loc_val_solution.csv")
+LABEL_FILES = ("val_annotations.txt", "labels.csv", "val.txt", "loc_val_solution.csv")
 _SPLITS = {"val", "valid", "validation", "test", "testing", "eval", "dev"}
 
 
@@ -58,21 +58,29 @@ def subfolders(root: Path) -> list[str]:
 
 def refuse_parent_of_splits(root: Path) -> None:
     names = subfolders(root) if root.is_dir() else []
-    splits = [name for name in names if name.lower() in _SPLITS]
-    training = [name for name in names if name.lower() in ("train", "training")]
-    if splits and (training or len(splits) == len(names)):
+    scoring, training = _parts(names, _SPLITS), _parts(names, {"train", "training"})
+    splits = [
+        name for name, rest in scoring.items() if rest in training.values() or len(scoring) == len(names) and not rest
+    ]
+    if splits:
         raise ValueError(
-            f"{root} holds the parts of a data set ({', '.join(sorted(training + splits))}), not classes; "
+            f"{root} holds the parts of a data set ({', '.join(sorted([*training, *splits]))}), not classes; "
             f"name the one to score, such as {root / splits[-1]}"
         )
+
+
+def _parts(names: list[str], words: set[str]) -> dict[str, list[str]]:
+    """The names that hold one of the words, each with its other words: `seg_train` goes with `seg_test`."""
+    spelt = {name: re.findall("[a-z]+", name.lower()) for name in names}
+    return {name: [word for word in own if word not in words] for name, own in spelt.items() if words & set(own)}
 
 
 def find_label_file(root: Path, images: list[str]) -> Path | None:
     """A label file of a well-known name, for images that are not in class folders."""
     if len({image.partition("/")[0] if "/" in image else "" for image in images}) > 1:
         return None
-    found = [Path(entry.path) for entry in _visible(root) if entry.name.lower() in _LABEL_FILES]
-    beside = root.resolve().parent / _LABEL_FILES[0]  # Tiny ImageNet's val/images
+    found = [Path(entry.path) for entry in _visible(root) if entry.name.lower() in LABEL_FILES]
+    beside = root.resolve().parent / LABEL_FILES[0]  # Tiny ImageNet's val/images
     if len(found) > 1:
         raise ValueError(f"{root} holds several label files, {some(one.name for one in found)}; name one (--labels)")
     return found[0] if found else beside if beside.is_file() else None

@@ -162,7 +162,9 @@ def _image_column(path: Path, table: list[Row], finder: _Finder) -> tuple[int, i
     for column, found in enumerate(places):
         if distinct := set(found) - {None}:
             start = next(row for row, place in enumerate(found) if place is not None)
-            headed = start > 0 and _heading(sample[start - 1][column]) in _IMAGE_HEADERS
+            heading = _heading(sample[start - 1][column]) if start else ""
+            # An `id` may be the row's number, so among further columns it settles nothing.
+            headed = (heading in _IMAGE_HEADERS and (heading != "id" or len(places) < 3)) - (heading in _LABEL_HEADERS)
             scores[column, start] = is_image(sample[start][column]), headed, len(distinct)
     best = [key for key, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and places[best[0][0]] != places[best[1][0]]:

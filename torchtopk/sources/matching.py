@@ -47,6 +47,9 @@ class ClassList:
                 return sorted(found)
         elif found := self._tables[0].get(label):  # among ImageNet's, "Cardigan" is no safer than "cardigan"
             return sorted(found)
+        elif id_ := WORDNET_ID.fullmatch(label):  # a list of plain names, for folders of ids
+            name = _imagenet().get(id_[0].lower(), label).split(",")[0]
+            label = label if plain(name) in ("crane", "maillot", "cardigan") else name
         return sorted(self._tables[1].get(plain(label)) or self._tables[2].get(plain(label)) or ())
 
     @cached_property
@@ -124,11 +127,21 @@ def _numbers(labels: list[str]) -> dict[str, int]:
 def _assume(labels: list[str], outputs: int | None) -> tuple[ClassList, str]:
     if len(numbers := _numbers(labels)) == len(labels):
         count = outputs or max(numbers.values()) + 1
+        if count == len(labels) <= max(numbers.values()) and sorted(labels, key=numbers.__getitem__) == labels:
+            return ClassList(labels), SORTED  # 1, 2, 3 for three outputs cannot be indices
         if count <= _MOST_NUMBERED:
             return ClassList([str(index) for index in range(count)]), NUMBERS
     ids = (WORDNET_ID.search(label) for label in labels)
     if outputs in (None, 1000) and all(id_ and id_[0].lower() in _imagenet() for id_ in ids):
         return ClassList(imagenet_lines()), IMAGENET
+    spellings = {plain(label): label for label in labels}
+    if len(spellings) == outputs:
+        labels = sorted(spellings.values())
+    elif twice := [label for label in labels if spellings[plain(label)] != label]:
+        raise ValueError(
+            f"cannot tell whether {twice[0]!r} and {spellings[plain(twice[0])]!r} are one class or two. "
+            "Spell them alike, or give the model's class list (--classes, classes=)"
+        )
     if outputs not in (None, len(labels)):
         raise ValueError(
             f"the data has {len(labels):,} classes ({some(labels)}) and the model has {outputs:,} outputs, so their "

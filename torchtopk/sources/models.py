@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from .checkpoints import Checkpoint
-from .classes import imagenet_lines
+from .classes import imagenet_lines, read_classes
 from .factories import import_factory, is_factory
 from .matching import IMAGENET
 from .recipes import Recipe
@@ -37,6 +37,7 @@ def load_model(
     *,
     weights: str | None = None,
     arguments: Mapping[str, Any] | None = None,
+    classes: Any = None,
     key: str | None = None,
     trust: bool = False,
 ) -> Model:
@@ -48,9 +49,13 @@ def load_model(
         checkpoint: Without one, a named model gets its pretrained weights. The head takes its size from it.
         weights: Which of torchvision's weights; with a checkpoint, whose preprocessing.
         arguments: Keyword arguments for the model's constructor.
+        classes: The names of the outputs, as for `ImageSet`, in place of the checkpoint's or the model's own.
         key: As in `load_checkpoint`.
         trust: As in `load_checkpoint`.
     """
+    listed = None if classes is None else read_classes(classes)
+    if spec and is_factory(spec):
+        import_factory(spec)  # first, since a pickled module may be of a class in there
     saved = None if checkpoint is None else Checkpoint(checkpoint, trust)
     arguments = dict(arguments or {})
     if spec is None and saved is not None and saved.module is not None:
@@ -71,10 +76,12 @@ def load_model(
         model.weights = str(loaded)
         if isinstance(stored := loaded.metadata.get("preprocessing"), dict) and stored.keys() == _RECIPE_FIELDS:
             model.recipe, model.recipe_source = Recipe(**stored), "the checkpoint's"
-        if loaded.classes:
+        if listed is None and loaded.classes:
             model.classes, model.class_source = loaded.classes, "the checkpoint's"
         elif model.classes and not len(model.classes) == head == _head_size(model.module):
             model.classes = model.class_source = None
+    if listed is not None:
+        model.classes, model.class_source = listed, str(classes) if isinstance(classes, str | PathLike) else "as given"
     model.module.eval()
     return model
 
@@ -107,7 +114,7 @@ def _named_by(saved: Checkpoint | None) -> str:
 def _from_torchvision(name: str, saved: Checkpoint | None, arguments: dict[str, Any], choice: str | None) -> Model:
     from torchvision import models
 
-    if name.lower() not in (names := models.list_models(models)):
+    if (name := name.lower()) not in (names := models.list_models(models)):
         close = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, names, 1))
         raise ValueError(
             f"expected a torchvision name, timm/<name> or file.py:factory as the model, got {name!r}.{close}"
@@ -126,7 +133,10 @@ def _from_torchvision(name: str, saved: Checkpoint | None, arguments: dict[str, 
             aux = saved.has("aux1.") or saved.has("AuxLogits.")
             arguments = {"transform_input": True, "init_weights": False, "aux_logits": aux} | arguments
         module = models.get_model(name, **arguments)
-    return Model(module, name, str(weights), Recipe.of_torchvision(weights), list(imagenet_lines()), IMAGENET)
+    model = Model(module, name, str(weights), Recipe.of_torchvision(weights), list(imagenet_lines()), IMAGENET)
+    if saved and hasattr(used := saved.metadata.get("args"), "val_crop_size"):  # torchvision's training script
+        model.recipe, model.recipe_source = Recipe.of_torchvision(weights, vars(used)), "the checkpoint's"
+    return model
 
 
 def _timm() -> Any:
@@ -142,14 +152,21 @@ def _from_timm(spec: str, saved: Checkpoint | None, arguments: dict[str, Any]) -
     if not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_pretrained(), 1)
         raise ValueError(f"timm has no model {name!r}." + "".join(f" Did you mean timm/{one}?" for one in close))
-    module = timm.create_model(name, pretrained=saved is None, **arguments)
-    config = dict(module.pretrained_cfg)
     used = saved.metadata.get("args") if saved else None
     if by_timm := hasattr(used, "crop_pct"):  # the arguments of its training script
+        # Only numbers, since text could name a file or an address to load from.
+        own = {k: v for k, v in (getattr(used, "model_kwargs", None) or {}).items() if isinstance(v, int | float)}
+        own |= {
+            k: v for k, flag in (("global_pool", "gp"), ("in_chans", "in_chans")) if (v := getattr(used, flag, None))
+        }
+        arguments = own | arguments
+    module = timm.create_model(name, pretrained=saved is None, **arguments)
+    config = dict(module.pretrained_cfg)
+    if by_timm:
         config |= {
             k: v for k in ("input_size", "crop_pct", "mean", "std", "interpolation") if (v := getattr(used, k, None))
         }
-        if size := getattr(used, "img_size", None):
+        if size := getattr(used, "img_size", None) or own.get("img_size"):
             config["input_size"] = config["input_size"][0], size, size
     model = Model(module, spec, f"pretrained ({config.get('hf_hub_id') or name})", Recipe.of_timm(config))
     if by_timm:

@@ -34,11 +34,17 @@ class Recipe:
             )
 
     @classmethod
-    def of_torchvision(cls, weights: Any) -> "Recipe":
-        preset = weights.transforms()
-        size = preset.crop_size[0]
-        crop = math.nextafter(size / preset.resize_size[0], 0)  # so that rounding down gives the same side back
-        return cls(size, tuple(preset.mean), tuple(preset.std), crop, preset.interpolation.value)
+    def of_torchvision(cls, weights: Any, trained: Mapping[str, Any] | None = None) -> "Recipe":
+        """`trained` holds the arguments of torchvision's training script, which take precedence."""
+        preset, trained = weights.transforms(), trained or {}
+        size, resize = (
+            trained.get("val_crop_size", preset.crop_size[0]),
+            trained.get("val_resize_size", preset.resize_size[0]),
+        )
+        crop = math.nextafter(size / resize, 0)  # so that rounding down gives the same side back
+        return cls(
+            size, tuple(preset.mean), tuple(preset.std), crop, trained.get("interpolation", preset.interpolation.value)
+        )
 
     @classmethod
     def of_timm(cls, config: Mapping[str, Any]) -> "Recipe | None":
