@@ -14,6 +14,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     IterableDataset,
+    Subset,
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
@@ -159,6 +160,12 @@ def test_packed_sequences_and_labels_on_changing_devices():
     for labels in (Y, Y.to("meta")) * 50:
         tally.update(X.to("meta"), labels)
     assert packed.data.is_meta and packed.batch_sizes.is_cpu and tally.rows == 5000
+
+
+def test_subsets_by_any_kind_of_index(device):
+    keyed = Subset({"a": (X[0], Y[0]), "b": (X[1], Y[1])}, ["b", "a"])
+    nested = Subset(Subset(TensorDataset(X, Y), torch.arange(50, device=device)), [1, 0])
+    assert same_samples(validate(nn.Identity(), keyed), validate(nn.Identity(), nested))
 
 
 def test_another_default_device():

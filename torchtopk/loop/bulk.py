@@ -50,7 +50,7 @@ def _fetcher(dataset: Any) -> Fetch | None:
         inner = _fetcher(dataset.dataset)
         if inner is None:
             return None
-        places = torch.from_numpy(np.array(dataset.indices, dtype=np.int64))
+        places = torch.as_tensor(dataset.indices, dtype=torch.int64, device="cpu")
         return lambda index: inner(places[index])
     if kind is TensorDataset:
         if any(type(one) is not Tensor or one.layout != torch.strided or not one.is_cpu for one in dataset.tensors):

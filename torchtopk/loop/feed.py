@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterable
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, SequentialSampler, Subset
@@ -121,8 +120,8 @@ class Feed:
 
 def innermost(dataset: Any) -> tuple[Any, list[int] | None]:
     """The dataset inside any Subsets, and the place there of each sample; None if there is no Subset."""
-    places = None
+    places: list[int] | None = None
     while isinstance(dataset, Subset):
-        own = np.asarray(dataset.indices, dtype=np.int64)
-        dataset, places = dataset.dataset, own if places is None else own[places]
-    return dataset, None if places is None else places.tolist()
+        own = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else list(dataset.indices)
+        dataset, places = dataset.dataset, own if places is None else [own[place] for place in places]
+    return dataset, places
