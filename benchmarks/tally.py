@@ -61,7 +61,7 @@ def row_d(args):
         for outputs, labels in batches:
             outputs[torch.arange(rows), labels] += 3
         runs = {"torchtopk": ours, "timm": with_timm, "ignite": with_ignite, "torcheval": with_torcheval}
-        if classes < 50_000:  # beyond, it needs over 10 GB
+        if classes < 50_000:  # it is the slowest by far, and its memory grows with the batch
             runs["torchmetrics"] = with_torchmetrics
         contenders = {name: partial(run, batches) for name, run in runs.items()}
         race(f"D. A batch of {rows:,} x {classes:,}", contenders, 15 if classes < 10_000 else 5, per=count)

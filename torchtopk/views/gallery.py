@@ -73,7 +73,8 @@ def _draw_bars(axes: Any, best: list[int], chances: torch.Tensor, true: int | No
     axes.bar_label(bars, [f"{chance:.1%}" for chance in chances.tolist()], padding=3, size=8.5)
     axes.set_yticks(range(len(best)), [short(names[one], 26) for one in best], size=8.5, **AS_TEXT)
     for label, one in zip(axes.get_yticklabels(), best, strict=True):
-        label.set_fontweight("bold" if one == true else "normal")
+        if one == true:  # its bar may be too short to see
+            label.set(fontweight="bold", color=GREEN)
     axes.set(xlim=(0, 1.35), ylim=(max(len(best), 5) - 0.4, -0.6), xticks=[])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
