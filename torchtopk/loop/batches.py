@@ -50,6 +50,11 @@ def leaves(batch: Any) -> list[Any]:
     return found
 
 
+def copy_batch(batch: Any) -> Any:
+    """A copy that a model may write to."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), batch)
+
+
 def to_device(batch: Any, device: torch.device | None) -> Any:
     if device is None:
         return batch

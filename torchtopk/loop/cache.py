@@ -1,6 +1,5 @@
 """Keeps a Validator's batches from one pass to the next."""
 
-import copy
 import pickle
 import warnings
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batches import leaves, map_leaves, to_device
+from .batches import copy_batch, leaves, to_device
 from .feed import Batches, Feed
 from .probe import digest, probe
 
@@ -44,8 +43,7 @@ class Cache:
                 stored.followed,
                 stored.first,
             )
-            for batch in self._batches:
-                yield map_leaves(_copy, batch)  # a model may write to its input
+            yield from map(copy_batch, self._batches)
             if not self._whole:
                 yield from feed.read(len(self._batches))
             return
@@ -75,7 +73,7 @@ class Cache:
                     self._whole = room >= 0
                 if self._whole:
                     place = device if device_room >= 0 else torch.device("cpu")
-                    self._batches.append(map_leaves(_copy, to_device(batch, place)))
+                    self._batches.append(copy_batch(to_device(batch, place)))
                 yield batch
         if self._whole or feed.can_skip:
             self._source, self._length = feed, feed.length
@@ -105,7 +103,3 @@ def _probe(feed: Feed) -> bytes:
 
 def _size(leaf: Any) -> int:
     return leaf.numel() * leaf.element_size() if isinstance(leaf, Tensor) else len(pickle.dumps(leaf))
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)

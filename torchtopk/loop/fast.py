@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import Forward, is_pair, map_leaves
+from .batches import Forward, copy_batch, is_pair
 from .wrappers import is_compiled, is_sharded, unwrap
 
 _INPUT_NUMBERS = 1_250_000  # a forward's worth on the CPU: eight 224-pixel images
@@ -41,8 +41,8 @@ def speed_up(
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 quick = _quick_copy(unwrap(model), fold)
-                expected = run(model, map_leaves(_fresh, trial))[0]
-                if _agree(run(quick, map_leaves(_fresh, check))[0][: len(expected)], expected):
+                expected = run(model, copy_batch(trial))[0]
+                if _agree(run(quick, copy_batch(check))[0][: len(expected)], expected):
                     return (
                         (quick, _regroup(batches, rows), partial(_never_alone, run)) if rows else (quick, batches, run)
                     )
@@ -57,10 +57,6 @@ def _never_alone(run: Forward, model: nn.Module, batch: Any) -> tuple[Any, Any]:
         return run(model, batch)
     outputs, targets = run(model, [torch.cat([column, column]) for column in batch])
     return outputs[:1], targets[:1]
-
-
-def _fresh(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
 
 def _agree(got: Tensor, expected: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """One pass's batches, and which samples they hold."""
 
 from collections.abc import Generator, Iterable
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -33,6 +34,7 @@ class Feed:
         if self._holder and length(self.loader) is None:  # perhaps endless, and only the wrapper knows when to stop
             self.loader = None
         self.dataset: Any = self.loader.dataset if self.loader is not None else None
+        self.root, self.places = _innermost(self.dataset)
         self.plan: Plan | None = None
         self.dropped = 0
         self.followed = True  # False for a loader that reads from an iterator of its own, whatever we plan
@@ -58,10 +60,10 @@ class Feed:
         """Whether `read(start)` gives just the later batches: a subclass or wrapper of a loader may not."""
         return self.plan is None or (self.loader is not None and loaders.is_plain(self.loader) and not self._holder)
 
+    @cached_property
     def identity(self) -> dict[str, Any]:
         """The fields of a Result that tell its data from other data: an ImageSet's paths, a Subset's indices."""
-        root, places = innermost(self.dataset)
-        paths = getattr(root, "relative_paths", None)
+        paths, places = getattr(self.root, "relative_paths", None), self.places
         if places is None:
             return {"paths": paths, "subset": None}
         return {"paths": paths and [paths[place] for place in places], "subset": hash(tuple(places))}
@@ -118,7 +120,7 @@ class Feed:
             yield batch
 
 
-def innermost(dataset: Any) -> tuple[Any, list[int] | None]:
+def _innermost(dataset: Any) -> tuple[Any, list[int] | None]:
     """The dataset inside any Subsets, and the place there of each sample; None if there is no Subset."""
     places: list[int] | None = None
     while isinstance(dataset, Subset):

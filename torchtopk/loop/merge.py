@@ -12,7 +12,7 @@ from torch import Tensor
 from ..scoring.result import Result
 from ..scoring.scores import Scores
 from ..scoring.tally import Tally
-from .feed import Feed, innermost
+from .feed import Feed
 from .loaders import is_split_over_ranks
 from .probe import probe
 
@@ -36,13 +36,12 @@ def describe(tally: Tally, feed: Feed) -> Part:
         "planned": planned,
         "total": plan.total if plan is not None else None,
         "left_out": feed.left_out,
-        "subset": feed.identity()["subset"],
+        "subset": feed.identity["subset"],
         "content": [feed.first] if sharded or plan is None else _content(feed),
     }
-    root, places = innermost(feed.dataset)
-    if places is not None and not sharded:
-        part["in_root"] = torch.tensor(places, dtype=torch.int64, device="cpu")[index].where(index >= 0, index)
-        part["root_size"] = len(root)
+    if feed.places is not None and not sharded:
+        part["in_root"] = torch.tensor(feed.places, dtype=torch.int64, device="cpu")[index].where(index >= 0, index)
+        part["root_size"] = len(feed.root)
     return part
 
 

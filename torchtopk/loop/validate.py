@@ -15,7 +15,7 @@ from .batches import Forward, is_pair, labelled, to_device
 from .cache import Cache
 from .distributed import Lockstep, adopt_buffers, should_merge
 from .fast import speed_up
-from .feed import Feed, innermost
+from .feed import Feed
 from .isolation import isolated
 from .merge import describe, merge
 from .progress import with_progress
@@ -71,9 +71,9 @@ def validate(
 
     def score_own_data() -> Feed:
         feed = Feed(data, max_batches, merging)
-        identity.update(feed.identity())
+        identity.update(feed.identity)
         # An ImageSet can tell that its class list is not this model's.
-        check = getattr(innermost(feed.dataset)[0], "check_outputs", None) if forward is None else None
+        check = getattr(feed.root, "check_outputs", None) if forward is None else None
 
         def add(outputs: Any, targets: Any) -> None:
             if check and not tally.rows and outputs.ndim == 2:

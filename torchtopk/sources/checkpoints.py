@@ -81,9 +81,10 @@ class Checkpoint:
 
     def load_into(self, model: nn.Module, key: str | None = None, *, fit_head: bool = False) -> Loaded:
         """With `fit_head`, the model's last layer first takes the size that it has in the file."""
-        names = _by_plain_name(model.state_dict())
+        tensors = model.state_dict(keep_vars=True)
+        names = _by_plain_name(tensors)
         candidates = self._candidates(set(names))
-        complete = [name for name, weights in candidates.items() if not _missing(model, names, weights)]
+        complete = [name for name, weights in candidates.items() if not _missing(tensors, names, weights)]
         asked, key = key, self._choose(key, candidates, complete, set(names))
         if key != asked and (beside := self._layers_beside(key, complete)):
             raise ValueError(
@@ -97,7 +98,7 @@ class Checkpoint:
 
         state, parameters = model.state_dict(), dict(model.named_parameters())
         faults = {
-            "the file lacks": _missing(model, names, weights),
+            "the file lacks": _missing(tensors, names, weights),
             "the model lacks": [name for name in weights if name not in names and not _NOT_THE_MODEL.match(name)],
             "shapes differ for": [
                 f"{own}: {tuple(weights[name].shape)} in the file, {tuple(state[own].shape)} in the model"
@@ -188,9 +189,8 @@ def _by_plain_name(state: Mapping[str, Any]) -> dict[str, str]:
     return plain if len(plain) == len(state) else {name: name for name in state}
 
 
-def _missing(model: nn.Module, names: dict[str, str], weights: Weights) -> list[str]:
+def _missing(tensors: Weights, names: dict[str, str], weights: Weights) -> list[str]:
     """Tied weights need only one of their names, and old files have no count of BatchNorm's batches."""
-    tensors = model.state_dict(keep_vars=True)
     loaded = {id(tensors[own]) for name, own in names.items() if name in weights}
     return [own for own in names.values() if id(tensors[own]) not in loaded and not own.endswith("num_batches_tracked")]
 

@@ -76,8 +76,8 @@ def load_model(
         model.weights = str(loaded)
         if isinstance(stored := loaded.metadata.get("preprocessing"), dict) and stored.keys() == _RECIPE_FIELDS:
             model.recipe, model.recipe_source = Recipe(**stored), "the checkpoint's"
-        if listed is None and loaded.classes:
-            model.classes, model.class_source = loaded.classes, "the checkpoint's"
+        if listed is None and (names := loaded.classes):
+            model.classes, model.class_source = names, "the checkpoint's"
         elif model.classes and not len(model.classes) == head == _head_size(model.module):
             model.classes = model.class_source = None
     if listed is not None:

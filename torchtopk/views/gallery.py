@@ -40,7 +40,7 @@ def plot_predictions(
             the most "unsure", or "random" under `seed`. By default the worst; without labels, the first.
     """
     samples = result.samples if isinstance(result, Result) else result
-    names = Names(classes, getattr(dataset, "dataset", dataset), result.num_classes)
+    names = Names(classes, dataset, result.num_classes)
     if select is None:
         select = "worst" if isinstance(samples, Samples) else samples.index.sort().values[:count].tolist()
     rows = choose_rows(samples, select, positive("count", count), seed)

@@ -10,6 +10,7 @@ class Names:
     """`names[i]` is the name of class i: from `classes`, else from the dataset, else its number."""
 
     def __init__(self, classes: Sequence[str] | None, dataset: Any = None, count: int | None = None) -> None:
+        dataset = getattr(dataset, "dataset", dataset)  # of a DataLoader
         while isinstance(dataset, Subset):
             dataset = dataset.dataset
         own = getattr(dataset, "classes", None)

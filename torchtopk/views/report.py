@@ -39,7 +39,7 @@ def write_report(
     import jinja2
 
     check_writable(path)
-    names = Names(classes, getattr(dataset, "dataset", dataset), result.num_classes)
+    names = Names(classes, dataset, result.num_classes)
     table = result.per_class()
     present = [row for row in table if row["support"]]
     weakest = heapq.nsmallest(_CLASS_ROWS, present, key=lambda row: row["f1"])

@@ -1,7 +1,6 @@
 """What the plots share."""
 
 import io
-import textwrap
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -40,15 +39,12 @@ def png(figure: "Figure") -> bytes:
     return stream.getvalue()
 
 
-def short(name: str, width: int, lines: int = 1) -> str:
-    """The name on at most `lines` lines. What does not fit is cut from the middle, since ends tell names apart."""
+def short(name: str, width: int) -> str:
+    """At most `width` characters. What does not fit is cut from the middle, since ends tell names apart."""
     name = printable(name)
-    if len(wrapped := textwrap.wrap(name, width)) <= lines:
-        return "\n".join(wrapped)
-    room = width * lines
-    if len(name) > room:
-        name = f"{name[: room - room // 3 - 1]}…{name[-(room // 3) :]}"
-    return "\n".join(name[start : start + width] for start in range(0, len(name), width))
+    if len(name.rstrip()) <= width:
+        return name.rstrip()
+    return f"{name[: width - width // 3 - 1]}…{name[-(width // 3) :]}"
 
 
 def unframe(axes: Any) -> None:
