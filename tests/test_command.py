@@ -34,6 +34,11 @@ def loader():
 def joined():
     return torch.utils.data.ConcatDataset([folder(plain())] * 2)
 
+def batched():
+    batches = torch.utils.data.TensorDataset(torch.zeros(1, 2, 3, 8, 8), torch.tensor([[0, 1]]))
+    batches.classes = ["green", "red"]
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
 def dropping():
     return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, drop_last=True)
 
@@ -169,6 +174,7 @@ def test_compare(command, tmp_path):
         ([*EVAL, "--transform", "own.py:plain"], "cannot go with --size"),
         ([*EVAL, "--data", "nowhere"], "nowhere does not exist"),
         ([*EVAL, "--data", "own.py:loader"], "takes no `transform`"),
+        ([*EVAL[:4], "--data", "own.py:batched"], "not in the model's order"),
         ([*EVAL, "--data", "cifar10"], "needs --root"),
         ([*EVAL, "--data", "CIFAR-10", "--root", "."], "no complete CIFAR10"),
         ([*EVAL, "--data", "fashion-mnist", "--root", SAMPLE], "match none"),

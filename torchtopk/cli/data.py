@@ -91,6 +91,11 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
         subject.about["data"] += ", its labels taken as output indices"
     names = classes.names if classes else None
     if isinstance(dataset, IterableDataset) or loader.batch_sampler is None:  # cannot be divided by index
+        if aligned is not dataset:
+            raise ValueError(
+                f"the classes of {subject.args.data} are not in the model's order, and its loader yields ready "
+                "batches, which cannot be relabelled. Return the Dataset, or a DataLoader with a batch_size"
+            )
         return Data(None, loader, names)
     if given is None:
         return Data(dataset, subject.loader(aligned), names)

@@ -66,7 +66,8 @@ def align(dataset: Any, classes: ClassList | None, outputs: int) -> tuple[Any, M
     """The dataset with labels that index the model's outputs, if it names its classes, as ImageFolder does."""
     if type(dataset) is ConcatDataset:
         parts, matches = zip(*(align(part, classes, outputs) for part in dataset.datasets), strict=True)
-        return ConcatDataset(parts), matches[0]
+        unchanged = all(part is own for part, own in zip(parts, dataset.datasets, strict=True))
+        return (dataset if unchanged else ConcatDataset(parts)), matches[0]
     owner = dataset
     while isinstance(owner, Subset):
         owner = owner.dataset
