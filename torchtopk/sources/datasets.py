@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
+from ..datasets import innermost
 from .matching import ClassList, Matched, match
 
 # name → torchvision's class, and the (channels, side) of its images
@@ -68,9 +69,7 @@ def align(dataset: Any, classes: ClassList | None, outputs: int) -> tuple[Any, M
         parts, matches = zip(*(align(part, classes, outputs) for part in dataset.datasets), strict=True)
         unchanged = all(part is own for part, own in zip(parts, dataset.datasets, strict=True))
         return (dataset if unchanged else ConcatDataset(parts)), matches[0]
-    owner = dataset
-    while isinstance(owner, Subset):
-        owner = owner.dataset
+    owner, _ = innermost(dataset)
     own = getattr(owner, "classes", None)
     if (
         not isinstance(own, list | tuple)

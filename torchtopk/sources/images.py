@@ -7,8 +7,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import Dataset
-
+from ..datasets import DatasetInfo, DescribedDataset
 from . import folders, matching
 from .classes import read_classes
 from .labels import read_labels
@@ -41,7 +40,7 @@ def open_image(path: StrPath) -> "Image":
         raise ValueError(f"cannot read the image {path}: {error}") from None
 
 
-class ImageFiles(Dataset[Any]):
+class ImageFiles(DescribedDataset):
     """Unlabelled images, for `predict`: files, and all that are in folders."""
 
     def __init__(self, paths: Iterable[StrPath], transform: Callable[["Image"], Any] | None = None) -> None:
@@ -58,6 +57,9 @@ class ImageFiles(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         image = self.image(index)
         return image if self.transform is None else self.transform(image)
+
+    def describe(self) -> DatasetInfo:
+        return DatasetInfo(paths=self.paths)
 
     def image(self, index: int) -> "Image":
         """The image before the transform."""
@@ -122,8 +124,11 @@ class ImageSet(ImageFiles):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         return super().__getitem__(index), self.targets[index]
 
+    def describe(self) -> DatasetInfo:
+        return DatasetInfo(self.classes, self.relative_paths, self.label_sets, checks=(self.check_outputs,))
+
     def check_outputs(self, outputs: int) -> None:
-        """Refuse a model that the class list cannot be for. `validate` calls this."""
+        """Refuse a model that the class list cannot be for."""
         if outputs != len(self.classes) and self.class_source != matching.NUMBERS:
             raise ValueError(
                 f"the model has {outputs:,} outputs, but the labels were matched to {len(self.classes):,} classes "

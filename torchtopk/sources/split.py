@@ -1,13 +1,16 @@
 """A seeded, stratified split into training and validation parts."""
 
 import copy
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from ..datasets import label_of, listed_labels, map_parts
 
 Transform = Callable[[Any], Any]
 
@@ -17,6 +20,7 @@ def split(
 ) -> tuple[Subset[Any], Subset[Any]]:
     """`(train, validation)`, with `fraction` of each class in the validation part.
 
+    >>> from torch.utils.data import TensorDataset
     >>> train, validation = split(TensorDataset(torch.arange(10), torch.arange(10) // 5), 0.2)
     >>> len(train), [int(label) for _, label in validation]
     (8, [0, 1])
@@ -28,7 +32,8 @@ def split(
         raise ValueError(f"fraction is the share that goes to validation, between 0 and 1; got {fraction!r}")
     if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise TypeError(f"expected a dataset with a length and indices, got {type(dataset).__name__}")
-    labels = _labels(dataset)
+    labels = listed_labels(dataset, otherwise=_loaded_labels)
+    assert labels is not None
     _, group, sizes = np.unique(labels, return_inverse=True, return_counts=True, axis=0 if labels.ndim > 1 else None)
     if not (sizes > 1).any():
         raise ValueError(f"cannot split {len(labels)} samples by class: no class has two")
@@ -39,12 +44,8 @@ def split(
     place_in_class = np.arange(len(labels)) - np.repeat(sizes.cumsum() - sizes, sizes)
     held_out = np.zeros(len(labels), dtype=bool)
     held_out[by_class] = place_in_class < np.repeat(_shares(sizes, fraction), sizes)
-    return (
-        Subset(dataset, np.flatnonzero(~held_out).tolist()),
-        Subset(
-            dataset if transform is None else _with_transform(dataset, transform), np.flatnonzero(held_out).tolist()
-        ),
-    )
+    unaugmented = dataset if transform is None else map_parts(partial(_with_transform, transform), dataset)
+    return Subset(dataset, np.flatnonzero(~held_out).tolist()), Subset(unaugmented, np.flatnonzero(held_out).tolist())
 
 
 def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
@@ -56,50 +57,30 @@ def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
     return shares
 
 
-def _labels(dataset: Any) -> NDArray[Any]:
-    """From the dataset's own list where it has one, since loading a sample may decode an image."""
-    if type(dataset) is Subset:
-        return _labels(dataset.dataset)[np.array(dataset.indices, dtype=np.int64)]
-    if type(dataset) is ConcatDataset:
-        return np.concatenate([_labels(part) for part in dataset.datasets])
-    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
-        return np.asarray(dataset.tensors[1].cpu())
-    for name in ("targets", "labels"):
-        listed = getattr(dataset, name, None)
-        if isinstance(listed, Sized) and not isinstance(listed, Mapping) and len(listed) == len(dataset):
-            return np.asarray(listed.cpu() if isinstance(listed, torch.Tensor) else listed)
+def _loaded_labels(dataset: Any) -> NDArray[Any]:
+    """For a dataset that does not list its labels. Every sample is loaded."""
     with torch.random.fork_rng(devices=[]):
-        return np.array([np.asarray(_label_of(dataset[index])) for index in range(len(dataset))])
+        labels = [label_of(dataset[index]) for index in range(len(dataset))]
+    if any(label is None for label in labels):
+        raise TypeError("cannot find a sample's label: return (input, label), or list the labels in dataset.targets")
+    return np.array([np.asarray(label) for label in labels])
 
 
-def _label_of(sample: Any) -> Any:
-    if isinstance(sample, list | tuple) and len(sample) > 1:
-        return sample[1]
-    for key in ("labels", "label", "targets", "target", "y") if isinstance(sample, Mapping) else ():
-        if key in sample:
-            return sample[key]
-    raise TypeError("cannot find a sample's label: return (input, label), or list the labels in dataset.targets")
-
-
-def _with_transform(dataset: Any, transform: Transform) -> Any:
+def _with_transform(transform: Transform, dataset: Any) -> Any:
     """A shallow copy, which shares the data."""
-    twin = copy.copy(dataset)
-    if isinstance(dataset, Subset):
-        twin.dataset = _with_transform(dataset.dataset, transform)
-    elif isinstance(dataset, ConcatDataset):
-        twin.datasets = [_with_transform(part, transform) for part in dataset.datasets]
-    elif hasattr(dataset, "transform"):
-        twin.transform = transform
+    if hasattr(dataset, "transform"):
+        changed = copy.copy(dataset)
+        changed.transform = transform
         if hasattr(getattr(dataset, "transforms", None), "target_transform"):  # torchvision keeps the pair as well
-            twin.transforms = type(dataset.transforms)(transform, dataset.transforms.target_transform)
-    elif others := [name for name, held in getattr(dataset, "__dict__", {}).items() if callable(held)]:
+            changed.transforms = type(dataset.transforms)(transform, dataset.transforms.target_transform)
+        return changed
+    functions = [name for name, held in getattr(dataset, "__dict__", {}).items() if callable(held)]
+    if functions:
         raise ValueError(
             f"cannot give the validation part its own transform: {type(dataset).__name__} has no attribute "
-            f"`transform`, and `{others[0]}` may hold its augmentation. Keep that in `self.transform`"
+            f"`transform`, and `{functions[0]}` may hold its augmentation. Keep that in `self.transform`"
         )
-    else:
-        return _Transformed(dataset, transform)
-    return twin
+    return _Transformed(dataset, transform)
 
 
 class _Transformed(Dataset[Any]):

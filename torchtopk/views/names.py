@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch.utils.data import Subset
+from ..datasets import describe
 
 
 class Names:
     """`names[i]` is the name of class i: from `classes`, else from the dataset, else its number."""
 
     def __init__(self, classes: Sequence[str] | None, dataset: Any = None, count: int | None = None) -> None:
-        dataset = getattr(dataset, "dataset", dataset)  # of a DataLoader
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        own = getattr(dataset, "classes", None)
+        own = describe(dataset).classes
         if classes is None and own is not None and count in (None, len(own)):
             classes = [name[0] if isinstance(name, tuple) else name for name in own]
         if classes is not None and (isinstance(classes, str) or count not in (None, len(classes))):

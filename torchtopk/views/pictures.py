@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset
 
+from ..datasets import locate
 from ..scoring.samples import Predictions, Samples
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ def picture(dataset: Any, index: int, side: int) -> "Image":
     """Item `index` as an RGB image whose longer side is at most `side`."""
     from PIL import Image
 
-    while isinstance(dataset, Subset | DataLoader):
-        dataset, index = dataset.dataset, int(dataset.indices[index]) if isinstance(dataset, Subset) else index
+    dataset, index = locate(dataset, index)
     if hasattr(dataset, "paths") and callable(getattr(dataset, "image", None)):
         item = dataset.image(index)
     else:

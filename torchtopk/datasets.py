@@ -1,0 +1,147 @@
+"""What a dataset says of itself. This is the one place that looks through Subset and ConcatDataset."""
+
+import bisect
+import copy
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
+
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+LabelSets = Sequence[Sequence[int] | None]  # None for an item that has just its one label
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetInfo:
+    """Facts about a dataset. `paths` and `label_sets` have an entry for each item."""
+
+    classes: Sequence[Any] | None = None
+    paths: Sequence[str] | None = None
+    label_sets: LabelSets | None = None
+    subset: int | None = None  # a hash of a Subset's indices, which tells two subsets of one dataset apart
+    checks: tuple[Callable[[int], None], ...] = ()  # each refuses a number of outputs that its labels cannot be for
+
+
+class DescribedDataset(Dataset[Any]):
+    """One of this package's datasets, which knows more of itself than a list of classes."""
+
+    def describe(self) -> DatasetInfo:
+        raise NotImplementedError
+
+
+def describe(dataset: Any) -> DatasetInfo:
+    """For a dataset, or the DataLoader over one. Nothing is loaded."""
+    if isinstance(dataset, DataLoader):
+        return describe(dataset.dataset)
+    if isinstance(dataset, Subset):
+        root, places = innermost(dataset)
+        return _picked(describe(root), places or [])
+    if isinstance(dataset, ConcatDataset):
+        return joined([describe(part) for part in dataset.datasets], sizes_of_parts(dataset))
+    if isinstance(dataset, DescribedDataset):
+        return dataset.describe()
+    classes = getattr(dataset, "classes", None)
+    return DatasetInfo(classes=classes if isinstance(classes, list | tuple | np.ndarray) else None)
+
+
+def joined(infos: Sequence[DatasetInfo], sizes: Sequence[int]) -> DatasetInfo:
+    """For datasets that follow one another. Their relative paths could clash, so there are none."""
+    class_lists = {tuple(map(str, info.classes)) if info.classes is not None else None for info in infos}
+    label_sets: list[Sequence[int] | None] = []
+    if any(info.label_sets for info in infos):
+        for info, size in zip(infos, sizes, strict=True):
+            label_sets += info.label_sets or [None] * size
+    return DatasetInfo(
+        classes=infos[0].classes if len(class_lists) == 1 else None,
+        label_sets=label_sets or None,
+        checks=tuple(check for info in infos for check in info.checks),
+    )
+
+
+def _picked(info: DatasetInfo, places: list[Any]) -> DatasetInfo:
+    return replace(
+        info,
+        paths=[info.paths[place] for place in places] if info.paths else None,
+        label_sets=[info.label_sets[place] for place in places] if info.label_sets else None,
+        subset=hash(tuple(places)),
+    )
+
+
+def sizes_of_parts(dataset: ConcatDataset[Any]) -> list[int]:
+    return np.diff(dataset.cumulative_sizes, prepend=0).tolist()
+
+
+def innermost(dataset: Any) -> tuple[Any, list[Any] | None]:
+    """The dataset inside any Subsets, and each item's place in it. The places are None if there is no Subset."""
+    places = None
+    while isinstance(dataset, Subset):
+        indices: Any = dataset.indices
+        own = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else list(indices)
+        places = own if places is None else [own[place] for place in places]
+        dataset = dataset.dataset
+    return dataset, places
+
+
+def locate(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset that really holds item `index`, and the item's place in it."""
+    if isinstance(dataset, DataLoader):
+        return locate(dataset.dataset, index)
+    if isinstance(dataset, Subset):
+        return locate(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset):
+        part = bisect.bisect_right(dataset.cumulative_sizes, index)
+        start = dataset.cumulative_sizes[part - 1] if part else 0
+        return locate(dataset.datasets[part], index - start)
+    return dataset, index
+
+
+def map_parts(change: Callable[[Any], Any], dataset: Any) -> Any:
+    """The same Subsets and ConcatDatasets around `change(part)` for each part. `dataset` itself is not changed."""
+    if isinstance(dataset, Subset):
+        subset = copy.copy(dataset)
+        subset.dataset = map_parts(change, dataset.dataset)
+        return subset
+    if isinstance(dataset, ConcatDataset):
+        chain = copy.copy(dataset)
+        chain.datasets = [map_parts(change, part) for part in dataset.datasets]
+        return chain
+    return change(dataset)
+
+
+def listed_labels(
+    dataset: Any, otherwise: Callable[[Any], NDArray[Any] | None] = lambda part: None
+) -> NDArray[Any] | None:
+    """Each item's label, from the dataset's own list. `otherwise(part)` serves for a part that has no list."""
+    # By exact type, since a subclass may change the labels.
+    if type(dataset) is Subset:
+        root_labels = listed_labels(dataset.dataset, otherwise)
+        return None if root_labels is None else root_labels[_as_array(dataset.indices).astype(np.int64)]
+    if type(dataset) is ConcatDataset:
+        parts = [listed_labels(part, otherwise) for part in dataset.datasets]
+        known = [part for part in parts if part is not None]
+        return np.concatenate(known) if len(known) == len(parts) else None
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return _as_array(dataset.tensors[1])
+    for name in ("targets", "labels"):
+        listed = getattr(dataset, name, None)
+        if isinstance(listed, Sized) and not isinstance(listed, Mapping) and len(listed) == len(dataset):
+            return _as_array(listed)
+    return otherwise(dataset)
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+
+
+def label_of(sample: Any) -> Any:
+    """The label in `(input, label, ...)` or in a dict, for one sample or a batch. None if there is none."""
+    if isinstance(sample, list | tuple):
+        return sample[1] if len(sample) > 1 else None
+    if isinstance(sample, Mapping):
+        return next((sample[key] for key in LABEL_KEYS if key in sample), None)
+    return None
