@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def scoring_device(request, monkeypatch):
         for module in ("ranking", "scores", "inputs"):
             monkeypatch.setattr(f"torchtopk.scoring.{module}.can_read", lambda tensor: False)
     return torch.device(request.param.partition("-")[0])
+
+
+@pytest.fixture(params=[one for one in ("fork", "spawn") if one in multiprocessing.get_all_start_methods()])
+def start_method(request):
+    """Workers are forked on Linux, and spawned on macOS and Windows."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method(before, force=True)
 
 
 def folder_from(variable):

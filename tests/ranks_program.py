@@ -1,9 +1,11 @@
 """Run by test_distributed.py on each rank. Stores what every scenario returned, or its error."""
 
 import copy
+import re
 import sys
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -12,6 +14,7 @@ from support import Pairs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
+from tqdm import tqdm
 
 from torchtopk import Validator, validate
 
@@ -49,6 +52,14 @@ class OwnIterator(DataLoader):
         return self.own
 
 
+class Wrapper:
+    def __init__(self, loader, arrange=iter):
+        self.loader, self.arrange = loader, arrange
+
+    def __iter__(self):
+        return self.arrange(self.loader)
+
+
 def count_collectives(action):
     spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in COLLECTIVES}
     with mock.patch.multiple(dist, **spies):
@@ -63,15 +74,27 @@ def wrap(model, kind, device):
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         fully_shard(model[0], mesh=mesh)
         return fully_shard(model, mesh=mesh)
+    if kind == "fsdp1":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+        policy = ModuleWrapPolicy([nn.Linear])
+        return FullyShardedDataParallel(model, device_id=device, auto_wrap_policy=policy, use_orig_params=True)
     model = DistributedDataParallel(model)
     return torch.compile(model, backend="eager") if kind == "compiled" else model
+
+
+def adversarial(model, batch):
+    with torch.enable_grad():
+        model(batch[0]).sum().backward()
+    return model(batch[0]), batch[1]
 
 
 def train(kind, size, device):
     """The final state, and each pass's result beside that of a plain copy of rank 0's model."""
     model = wrap(network().to(device), kind, device)
     optimizer, passes = torch.optim.SGD(model.parameters(), 0.1), []
-    validator = Validator(model, sharded(data(size or 1)), every=2)
+    validator = Validator(model, sharded(data(size or 1)), every=2, forward=adversarial if kind == "ddp" else None)
     torch.manual_seed(dist.get_rank())
 
     def state():
@@ -102,12 +125,44 @@ def failing(fault, kind, device):
     return validate(wrap(network().to(device), kind, device), sharded(Faulty(*data(11).tensors)))
 
 
-def accelerated(dataset, shuffle=False, drop_last=False, **settings):
+def accelerated(dataset, shuffle=False, drop_last=False, around=None, **settings):
     from accelerate import Accelerator, DataLoaderConfiguration
 
     torch.manual_seed(dist.get_rank())
     accelerator = Accelerator(cpu=dist.get_backend() == "gloo", dataloader_config=DataLoaderConfiguration(**settings))
-    return validate(nn.Identity(), accelerator.prepare(DataLoader(dataset, 6, shuffle=shuffle, drop_last=drop_last)))
+    loader = accelerator.prepare(DataLoader(dataset, 6, shuffle=shuffle, drop_last=drop_last))
+    return validate(nn.Identity(), around(loader) if around else loader)
+
+
+def shares_of_a_stream(**settings):
+    """The result, and how many samples this rank's model saw."""
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(cpu=dist.get_backend() == "gloo", dataloader_config=DataLoaderConfiguration(**settings))
+    model, sizes = nn.Identity(), []
+    model.register_forward_hook(lambda module, inputs, outputs: sizes.append(len(outputs)))
+    return validate(model, accelerator.prepare(DataLoader(Stream(data(50)), 4))), sum(sizes)
+
+
+def hub_stream(shards):
+    import datasets
+
+    inputs, labels = data(50).tensors
+    table = datasets.Dataset.from_dict({"x": inputs.tolist(), "label": labels.tolist()})
+    return table.to_iterable_dataset(shards).with_format("torch")
+
+
+def growth_with_a_large_buffer(device):
+    """In copies of the buffer; and whether the pass saw rank 0's values, and this rank got its own back."""
+    model, seen = nn.Identity(), []
+    model.register_buffer("table", torch.full((24 << 20,), float(dist.get_rank()), device=device))
+    model.register_forward_hook(lambda module, *_: seen.append(float(module.table.max())))
+    status = Path("/proc/self/status")
+    Path("/proc/self/clear_refs").write_text("5")
+    before = int(re.search(r"VmRSS:\s+(\d+)", status.read_text())[1])
+    validate(model, sharded(data(11)))
+    peak = int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1])
+    return (peak - before << 10) / model.table.nbytes, set(seen), float(model.table.min())
 
 
 def cached():
@@ -128,6 +183,20 @@ def scenarios(rank, world, device):
     yield "accelerate, stateful", partial(accelerated, eleven, use_stateful_dataloader=True)
     yield "accelerate, stream", partial(accelerated, Stream(eleven))
     yield "accelerate, sharded stream", partial(accelerated, Stream(eleven), dispatch_batches=False)
+    quiet = partial(tqdm, disable=True)
+    for dispatch in (False, True):
+        yield ("shares", dispatch), partial(shares_of_a_stream, dispatch_batches=dispatch)
+        yield ("bar", dispatch), partial(accelerated, Stream(data(50)), around=quiet, dispatch_batches=dispatch)
+        yield ("wrapper", dispatch), partial(accelerated, data(50), around=Wrapper, dispatch_batches=dispatch)
+        for shards in (1, 3):
+            yield ("hub", shards, dispatch), partial(accelerated, hub_stream(shards), dispatch_batches=dispatch)
+    yield "wrapped", partial(check, Wrapper(sharded(eleven, 4, shuffle=False)))
+    yield "wrapped, reversed", partial(check, Wrapper(sharded(eleven), lambda loader: reversed(list(loader))))
+    yield "sums", partial(check, sharded(eleven), samples=False)
+    yield "sums, one sample", partial(check, sharded(data(1)), samples=False)
+    yield "sums, whole set", partial(check, eleven, samples=False, distributed=True)
+    if sys.platform == "linux":
+        yield "large buffer", partial(growth_with_a_large_buffer, device)
     yield "accelerate drops", partial(accelerated, data(50), drop_last=True)
     yield "one right", partial(check, sharded(TensorDataset(torch.eye(2)[[0] + [1] * 10], torch.zeros(11))))
     yield "sampler drops", lambda: check(DataLoader(eleven, 2, sampler=DistributedSampler(eleven, drop_last=True)))
@@ -139,6 +208,14 @@ def scenarios(rank, world, device):
     yield "whole set", partial(check, DataLoader(eleven, 4, shuffle=True), distributed=True)
     torch.manual_seed(rank)
     yield "augmented", partial(check, Pairs(*eleven.tensors, lambda x: x + torch.randn(6)), distributed=True)
+    generator = torch.Generator().manual_seed(rank)
+    noisy = Pairs(*eleven.tensors, lambda x: x + torch.randn(6, generator=generator))
+    for option in (True, "replicated", "divided"):
+        yield ("own generator", option), partial(check, noisy, distributed=option)
+    scaled = partial(check, forward=lambda model, batch: (batch[0] * (1 + rank), batch[1]), distributed=True)
+    yield "other outputs", partial(scaled, eleven)
+    shuffled = [eleven[index] for index in torch.randperm(11).tolist()]
+    yield "whole stream", partial(check, Stream(shuffled), distributed=True, batch_size=4)
     alike = TensorDataset(torch.full((4, 6), rank * 1e-6), torch.zeros(4))
     yield "alike", partial(check, alike, distributed=True)
     yield "alike stream", partial(check, Stream(alike), distributed=True)
@@ -158,7 +235,7 @@ def scenarios(rank, world, device):
     model = wrap(network().to(device), "ddp", device)
     if rank == 0:
         yield "rank 0 alone", partial(count_collectives, partial(validate, model, eleven))
-    for kind in ("ddp", "compiled", "fsdp"):
+    for kind in ("ddp", "compiled", "fsdp", "fsdp1"):
         for size in (0, 1, 7):
             yield ("train", kind, size), partial(train, kind, size, device)
         for fault in ("load", "label"):

@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import torch
 from PIL import Image
-from scipy.special import logsumexp
 from torch import nn
 from torch.utils.data import Dataset
 
@@ -22,6 +21,8 @@ COLOURS = {"blue": (0, 0, 255), "green": (0, 255, 0), "red": (255, 0, 0)}
 
 def oracle(outputs, targets):
     """By a stable sort in float64: the classes in order, the true class's place from 0, and the loss of logits."""
+    from scipy.special import logsumexp  # here, since every spawned worker imports this file
+
     scores, targets = outputs.detach().cpu().double().numpy(), np.asarray(torch.as_tensor(targets).cpu())
     order = np.argsort(-scores, axis=1, kind="stable")
     loss = logsumexp(scores, axis=1) - scores[np.arange(len(scores)), targets]

@@ -25,6 +25,12 @@ def build(classes=3):
 def plain():
     return transforms.ToTensor()
 
+def unnamed():
+    return lambda image: plain()(image)
+
+def with_lambda():
+    return folder(unnamed())
+
 def folder(transform):
     return datasets.ImageFolder("val", transform)
 
@@ -252,3 +258,23 @@ def test_torchrun_gives_the_figures_and_rows_of_one_process(command, tmp_path, p
     found = json.loads(torchrun(processes, "-m", "torchtopk", *arguments, "many.csv", "--json", "-").stdout)
     assert found == expected | {"loss": pytest.approx(expected["loss"], rel=1e-12)}
     assert (tmp_path / "many.csv").read_text() == (tmp_path / "one.csv").read_text()
+
+
+def test_a_transform_that_is_a_lambda_reaches_the_workers(command, start_method):
+    status, out, err = command(
+        "eval", "good.pt", *MODEL, "--data", "val", "--transform", "own.py:unnamed", "--workers", 1
+    )
+    assert status == 0 and "100.00%" in out, err
+
+
+def test_data_that_cannot_be_sent_to_workers_is_loaded_without(command, monkeypatch, start_method):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16), raising=False)
+    status, out, err = command("eval", "good.pt", *MODEL, "--data", "own.py:with_lambda", "--batch-size", 1)
+    assert status == 0 and "100.00%" in out, err
+
+
+def test_output_in_an_encoding_that_lacks_a_letter(tmp_path):
+    save_images(tmp_path, ["new/red_猫.png"])
+    arguments = "predict", "new", *MODEL, "--checkpoint", "good.pt", *RECIPE
+    done = run_python("-m", "torchtopk", *arguments, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert done.returncode == 0 and r"red_\u732b.png" in done.stdout, done.stderr

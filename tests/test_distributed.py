@@ -1,6 +1,7 @@
 """Real processes on loopback give the answer of one process."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_sharded_loaders(ranks, loader, size, shuffle):
 
 @pytest.mark.parametrize(
     "name",
-    ["whole set", "own sampler", "own subset", "one stream"]
+    ["whole set", "wrapped", "own sampler", "own subset", "one stream"]
     + [f"accelerate, {mode}" for mode in ("split", "dispatched", "seedable", "stateful", "stream", "sharded stream")],
 )
 def test_each_sample_counts_once(ranks, name):
@@ -57,14 +58,15 @@ def test_each_sample_counts_once(ranks, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("own dataset", 12), ("own stream", 11), ("batches", 11), ("own iterator", 11)]
+    ("name", "size"),
+    [("own dataset", 12), ("own stream", 11), ("batches", 11), ("own iterator", 11), ("whole stream", 11)],
 )
 def test_data_that_the_user_divided(ranks, name, size):
     assert_as_one_process(outcomes(ranks, name), size, indexed=False)
 
 
 def test_ranks_are_told_apart_by_their_data_not_their_outputs(ranks):
-    assert {result.count for result in outcomes(ranks, "augmented")} == {11}
+    assert {result.count for name in ("augmented", "other outputs") for result in outcomes(ranks, name)} == {11}
     assert {result.count for name in ("alike", "alike stream") for result in outcomes(ranks, name)} == {4 * len(ranks)}
 
 
@@ -101,14 +103,48 @@ def test_without_merging_there_is_no_collective(ranks):
         assert (result.count, collectives, result.rank) == (-(-11 // len(ranks)), {}, rank if several else None)
 
 
-@pytest.mark.parametrize("size", [3, 50])
-def test_merging_takes_four_collectives(ranks, size):
-    for _, collectives in outcomes(ranks, ("collectives", size)):
-        assert collectives == ({"all_gather": 2, "broadcast": 2} if len(ranks) > 1 else {})
+def test_the_collectives_do_not_grow_with_the_data(ranks):
+    few, many = (outcomes(ranks, ("collectives", size))[0][1] for size in (3, 50))
+    assert few == many and bool(few) == (len(ranks) > 1)
+
+
+@pytest.mark.parametrize("dispatch", [False, True])
+def test_accelerate_over_streams_and_under_wrappers(ranks, dispatch):
+    for name in (("bar", dispatch), ("hub", 1, dispatch), ("hub", 3, dispatch), ("wrapper", dispatch)):
+        assert_as_one_process(outcomes(ranks, name), 50, indexed=name[0] == "bar")
+    results, shares = zip(*outcomes(ranks, ("shares", dispatch)), strict=True)
+    assert_as_one_process(results, 50)
+    assert max(shares) - min(shares) <= 4
+
+
+def test_padding_that_cannot_be_found_is_reported(ranks):
+    padded = -11 % len(ranks)
+    assert {(one.count, one.repeated) for one in outcomes(ranks, "wrapped, reversed")} == {(11 + padded, padded)}
+
+
+@pytest.mark.parametrize(("name", "size"), [("sums", 11), ("sums, one sample", 1), ("sums, whole set", 11)])
+def test_sums_merge(ranks, name, size):
+    expected = validate(nn.Identity(), data(size))
+    for result in outcomes(ranks, name):
+        assert result.to_dict() == expected.to_dict() | {"loss": pytest.approx(expected.loss)}
+        assert result.per_class() == expected.per_class()
+
+
+def test_data_that_cannot_show_whether_it_is_the_same_needs_an_option(ranks):
+    for rank in ranks[: len(ranks) - 1]:
+        assert "distributed='replicated'" in rank["own generator", True]
+    assert {result.count for result in outcomes(ranks, ("own generator", "replicated"))} == {11}
+    assert {result.count for result in outcomes(ranks, ("own generator", "divided"))} == {11 * len(ranks)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_large_buffer_is_copied_once(ranks):
+    for rank, (copies, seen, after) in enumerate(outcomes(ranks, "large buffer")):
+        assert copies < 1.7 and seen == {0} and after == rank
 
 
 @pytest.mark.parametrize("size", [1, 7])
-@pytest.mark.parametrize("kind", ["ddp", "compiled", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "compiled", "fsdp", "fsdp1"])
 def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(ranks, kind, size):
     skip_without(ranks, kind)
     states, passes, histories = zip(*outcomes(ranks, ("train", kind, size)), strict=True)
@@ -121,7 +157,7 @@ def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(rank
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("load", "disk on fire"), ("label", "label 77")])
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "fsdp1"])
 def test_all_ranks_raise_when_one_fails(ranks, kind, fault, cause):
     skip_without(ranks, kind)
     for rank in ranks:

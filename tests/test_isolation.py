@@ -2,6 +2,11 @@
 
 import copy
 import random
+import signal
+import sys
+import types
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -60,10 +65,8 @@ def test_every_module_gets_its_own_mode_back(device, failure, training):
             raise failure
         return model(batch[0]), batch[1]
 
-    try:
+    with pytest.raises(failure) if failure else nullcontext():
         validate(model, BATCHES, forward=forward)
-    except BaseException as error:
-        assert type(error) is failure
     assert seen[0][:2] == (False, False) and modes(model) == before
     assert torch.is_grad_enabled() and torch.is_autocast_cache_enabled() and torch.equal(torch.get_rng_state(), state)
 
@@ -233,6 +236,125 @@ def test_a_generator_named_by_a_helper_method_and_a_parameter_as_a_buffer():
     assert SHARED_RNG.bit_generator.state == before and not list(model.parameters())
 
 
+HELPER = sys.modules["a_helper"] = types.ModuleType("a_helper")
+exec("import random\nrng, other = random.Random(0), random.Random(0)\ndef draw(): return other.random()", vars(HELPER))
+draw = HELPER.draw
+
+
+@dataclass(slots=True)
+class Noise:
+    rng: random.Random
+
+
+def test_generators_in_a_class_attribute_in_slots_and_in_a_helper_module():
+    class Base(Pairs):
+        rng = random.Random(0)
+
+    class Data(Base):
+        def __getitem__(self, index):
+            return torch.tensor([self.rng.random(), self.noise.rng.random(), HELPER.rng.random(), draw()]), 0
+
+    data = Data(*noisy(4))
+    data.noise = Noise(random.Random(0))
+    validate(nn.Identity(), data)
+    generators = Base.rng, data.noise.rng, HELPER.rng, HELPER.other
+    assert [one.getstate() == random.Random(0).getstate() for one in generators] == [True] * 4
+
+
+def test_nested_records_are_not_searched_for_generators():
+    looked_at = []
+
+    class Frame:
+        def __getattribute__(self, name):
+            looked_at.append(name)
+            return object.__getattribute__(self, name)
+
+    data = Pairs(*noisy(4))
+    data.index = {kind: {video: [Frame() for _ in range(30)] for video in range(30)} for kind in range(30)}
+    validate(nn.Identity(), data)
+    assert len(looked_at) < 1000
+
+
+def test_gradients_are_put_back_after_a_forward_that_calls_backward(device):
+    def adversarial(model, batch):
+        with torch.enable_grad():
+            inputs = batch[0].clone().requires_grad_()
+            nn.functional.cross_entropy(model(inputs), batch[1]).backward()
+        return model(inputs + 0.1 * inputs.grad.sign()), batch[1]
+
+    model = nn.Linear(4, 4).to(device)
+    model.weight.grad = gradient = torch.ones_like(model.weight)
+    validate(model, BATCHES, forward=adversarial)
+    assert model.weight.grad is gradient and (gradient == 1).all() and model.bias.grad is None
+
+
+def test_batch_norms_statistics_keep_their_address_and_their_values(device):
+    model, addresses = nn.BatchNorm1d(4).to(device), []
+    state = copy.deepcopy(model.state_dict())
+
+    def in_training_mode(model, batch):
+        addresses.append(model.running_mean.data_ptr())
+        return model.train()(batch[0]), batch[1]
+
+    validate(model, BATCHES, forward=in_training_mode)
+    assert set(addresses) == {model.running_mean.data_ptr()} and same_state(model, state)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_compiled_model_records_no_more_cuda_graphs():
+    from torch._inductor.cudagraph_trees import get_container
+
+    model = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).cuda(), mode="reduce-overhead")
+    recorded = []
+    for _ in range(6):
+        validate(model, BATCHES)
+        recorded.append(get_container(0).tree_manager.new_graph_id().id)
+    assert recorded[-1] - recorded[-3] == 2  # just the two ids that were asked for
+
+
+class Signalling(nn.Dropout):
+    """Sends a signal to its own process while its mode is being set."""
+
+    def train(self, mode=True):
+        if mode == self.on_mode:
+            signal.raise_signal(self.number)
+        return super().train(mode)
+
+
+def fail(number, frame):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("on_mode", [False, True])
+@pytest.mark.parametrize("name", [name for name in ("SIGINT", "SIGCHLD") if hasattr(signal, name)])
+def test_a_signal_waits_until_everything_is_put_back(name, on_mode):
+    model = nn.Sequential(Signalling(), nn.BatchNorm1d(4))
+    model[0].number, model[0].on_mode = getattr(signal, name), on_mode
+    state, before = torch.get_rng_state(), signal.signal(model[0].number, fail)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            validate(model, DataLoader(Pairs(*noisy(8, 4)), 4, shuffle=True))
+        assert signal.getsignal(model[0].number) is fail
+    finally:
+        signal.signal(model[0].number, before)
+    assert all(modes(model)) and torch.is_grad_enabled() and torch.equal(torch.get_rng_state(), state)
+
+
+def test_ctrl_c_stops_a_pass_at_once():
+    batches = []
+
+    def forward(model, batch):
+        batches.append(batch)
+        signal.raise_signal(signal.SIGINT)
+        return batch
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        validate(nn.Identity(), BATCHES, forward=forward)
+    signal.signal(signal.SIGINT, before)
+    assert len(batches) == 1
+
+
 class InPlace:
     def __iter__(self):
         random.shuffle(self.order)
@@ -245,7 +367,7 @@ class Stream(IterableDataset):
 
 
 @pytest.mark.parametrize("kind", ["sampler", "stream"])
-def test_the_epoch_of_the_same_loader_goes_on(kind):
+def test_the_epoch_of_the_same_loader_goes_on(start_method, kind):
     sampler, seen = InPlace(), []
     sampler.order = list(range(20))
     loader = DataLoader(Pairs(torch.eye(20), range(20)), 2, sampler=sampler)
@@ -262,11 +384,16 @@ def augment(x):
 
 
 @pytest.mark.filterwarnings("ignore:the validation data differs")
-@pytest.mark.parametrize(
-    ("workers", "options"),
-    [(0, {}), (2, {}), (0, {"fast": True}), (0, {"cache": True}), (0, {"autocast": torch.bfloat16})],
-)
-def test_training_ends_in_the_same_weights(device, workers, options):
+@pytest.mark.parametrize("options", [{}, {"fast": True}, {"cache": True}, {"autocast": torch.bfloat16}])
+def test_training_ends_in_the_same_weights(device, options):
+    assert_training_does_not_notice(device, 0, options)
+
+
+def test_training_on_the_same_workers_ends_in_the_same_weights(device, start_method):
+    assert_training_does_not_notice(device, 1, {})
+
+
+def assert_training_does_not_notice(device, workers, options):
     def train(validating):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         layers = nn.Unflatten(1, (4, 1, 1)), nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.Flatten(), nn.Dropout(), LoRA()

@@ -1,6 +1,8 @@
 """The package's shape, and the files that users have stored."""
 
 import ast
+import dataclasses
+import importlib.util
 import inspect
 import json
 
@@ -10,6 +12,7 @@ from support import ROOT, run_python, same_samples, score
 from torch import nn
 
 import torchtopk
+from torchtopk.loop.options import Options
 
 STORED = ROOT / "tests" / "stored"
 BATCH = torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 3.0], [0.0, 4.0, -torch.inf]]), [0, 1, 1]
@@ -22,23 +25,37 @@ def test_the_public_names():
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
         *("write_report", "write_predictions", "read_predictions"),
     }
-    assert list(inspect.signature(torchtopk.validate).parameters) == [
-        *("model", "data", "k", "forward", "outputs", "ignore_index", "device", "autocast", "max_batches"),
-        *("distributed", "fast", "progress"),
-    ]
     manual = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in torchtopk.__all__ if f"`{name}" not in manual] == []
 
 
+def test_validate_and_the_validator_have_the_same_options():
+    parameters = list(inspect.signature(torchtopk.validate).parameters.values())[2:]
+    assert {one.name: one.default for one in parameters} == dataclasses.asdict(Options())
+
+
+def imported_parts(path):
+    """The top-level parts of the package that a file imports, however it spells them."""
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    names = []
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == "torchtopk"}
+
+
 @pytest.mark.parametrize(
-    ("layer", "allowed"), [("scoring", set()), ("loop", {"scoring"}), ("views", {"scoring"}), ("sources", {"scoring"})]
-)
+    ("layer", "allowed"),
+    [("datasets.py", set()), ("scoring", set()), ("loop", {"scoring", "datasets"}), ("views", {"scoring", "datasets"}),
+     ("sources", {"scoring", "datasets"})],
+)  # fmt: skip
 def test_imports_go_one_way(layer, allowed):
-    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "torchtopk" / layer).glob("*.py")]
-    imports = [
-        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.level == 2
-    ]
-    assert {node.module.split(".")[0] for node in imports} == allowed
+    place = ROOT / "torchtopk" / layer
+    files = [place] if place.is_file() else list(place.rglob("*.py"))
+    assert files and set().union(*map(imported_parts, files)) - {layer} == allowed
 
 
 def test_importing_loads_nothing_heavy():

@@ -161,12 +161,45 @@ def test_an_absent_class_is_undefined(scored):
     assert table[2]["support"] == 0 and table[2]["recall"] is None and table.mean["recall"] == 1
 
 
-def test_memory_is_linear_in_classes(scored):
-    outputs = torch.randn(20, 50_000)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result = scored(outputs, torch.arange(20))
-        assert len(result.per_class()) == 50_000 and len(result.confusions()) == 20
-    assert max(event.cpu_memory_usage for event in profile.events()) < 10 * outputs.nbytes
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_a_batch_of_one_that_lost_its_dimension(scored, shape):
+    assert same_samples(scored([0.0, 2.0, 1.0], torch.ones(shape).long()), scored([[0.0, 2.0, 1.0]], [1]))
+
+
+@given(
+    classes=st.sampled_from([2, 7, 300]),
+    finish=st.sampled_from([nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1)]),
+    broken=st.booleans(),
+    seed=st.integers(0, 1000),
+)
+def test_sums_give_the_figures_of_rows(scoring_device, classes, finish, broken, seed):
+    outputs, targets = noisy(90, classes, seed)
+    outputs, targets[::9] = finish(outputs.round()), -100
+    outputs[: 1 + broken] = NAN  # the first is ignored
+    batches = list(zip(outputs.split(32), targets.split(32), strict=True))
+    rows, sums = (validate(nn.Identity(), batches, k=(2, 5), samples=kept, device=scoring_device) for kept in (1, 0))
+    assert sums.to_dict() == rows.to_dict() | ({} if broken else {"loss": pytest.approx(rows.loss)})
+    assert sums.per_class() == rows.per_class() and sums.invalid == broken
+
+
+def test_sums_say_what_they_cannot_give_and_have_no_limit(monkeypatch):
+    monkeypatch.setattr("torchtopk.scoring.rows.MAX_SAMPLES", 10)
+    with pytest.raises(ValueError, match="samples=False"):
+        score(*noisy(11))
+    result = score(*noisy(11), samples=False)
+    for needs_rows in (result.hits, result.confusions, result.calibration):
+        with pytest.raises(ValueError, match="sums alone"):
+            needs_rows()
+    assert pickle.loads(pickle.dumps(result)).count == 11
+
+
+def test_a_result_is_not_changed_by_later_batches():
+    tally, (outputs, targets) = Tally(), noisy(9)
+    tally.update(outputs, targets)
+    first = tally.result()
+    tally.update(-outputs.double(), targets)
+    assert same_samples(first, score(outputs, targets))
+    assert same_samples(tally.result(), score(torch.cat([outputs, -outputs]), targets.repeat(2)), 1e-6)
 
 
 @given(

@@ -1,6 +1,7 @@
 """Bulk reading, the cache and fast=True never change an answer."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,9 +13,8 @@ from torchvision import datasets, models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from torchtopk import Validator, load_dataset, split, validate
-from torchtopk.loop import bulk
-from torchtopk.loop.feed import Feed
+from torchtopk import Restricted, Validator, load_dataset, split, validate
+from torchtopk.datasets import innermost
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
 
@@ -29,12 +29,21 @@ def images(kind, transform):
 
 
 def assert_reads_as_the_loader(loader, in_bulk):
-    feed = Feed(loader, None, False)
-    assert (bulk.read(loader, feed.plan.batches) is not None) == in_bulk
-    real = DataLoader(loader.dataset, batch_sampler=feed.plan.batches, collate_fn=loader.collate_fn)
-    for got, expected in zip(feed.read(), real, strict=True):
-        torch.testing.assert_close(got, expected, rtol=0, atol=0)
-        assert list(map(type, got)) == list(map(type, expected)) and got[0].is_contiguous()
+    """`in_bulk`: whether the dataset is sliced, and not asked for one sample at a time."""
+    got, kind = [], type(innermost(loader.dataset)[0])
+
+    def forward(model, batch):
+        got.append(batch)
+        return torch.zeros(len(batch[0]), 10), batch[1]
+
+    with mock.patch.object(kind, "__getitem__", autospec=True, side_effect=kind.__getitem__) as asked:
+        index = validate(nn.Identity(), loader, forward=forward).samples.index
+    assert (asked.call_count < len(index)) == in_bulk
+    batches = [part.tolist() for part in index.split(loader.batch_size)]
+    real = DataLoader(loader.dataset, batch_sampler=batches, collate_fn=loader.collate_fn)
+    for batch, expected in zip(got, real, strict=True):
+        torch.testing.assert_close(batch, expected, rtol=0, atol=0)
+        assert list(map(type, batch)) == list(map(type, expected)) and batch[0].is_contiguous()
 
 
 @pytest.mark.parametrize("kind", ["grey", "colour"])
@@ -181,29 +190,86 @@ def test_fast_gives_the_plain_answer_from_the_current_weights(device, mode, batc
         next(model.parameters()).data.neg_()
 
 
-@pytest.mark.parametrize("reshape", [torch.squeeze, lambda x: x.view(205, 7)])
-def test_fast_with_a_model_that_is_particular_about_its_batch_size(reshape):
-    model, batches = nn.Identity(), [noisy(205, seed=seed) for seed in range(5)]  # 1,024 and one over
-    model.register_forward_hook(lambda module, inputs, outputs: reshape(outputs))
-    assert same_samples(validate(model, batches, fast=True), validate(model, batches))
+class Calling(nn.Module):
+    """Has no hook, so it can be copied. Its copies add to the one list of batch sizes."""
+
+    def __init__(self, function=torch.clone):
+        super().__init__()
+        sizes = self.sizes = []
+        self.run = lambda inputs: sizes.append(len(inputs)) or function(inputs)
+
+    def forward(self, inputs):
+        return self.run(inputs)
 
 
-def test_fast_folds_and_regroups(monkeypatch):
-    calls = []
-    monkeypatch.setattr(
-        nn.BatchNorm2d, "forward", lambda self, x, real=nn.BatchNorm2d.forward: calls.append(x) or real(self, x)
-    )
-    validate(Awkward("plain"), [(torch.randn(4, 3, 8, 8), torch.arange(4))] * 9, fast=True)
-    assert len(calls) == 1  # the check against the plain forward
+@pytest.mark.parametrize(
+    "function",
+    [torch.squeeze, lambda x: x.squeeze().log_softmax(1), lambda x: x.view(205, 7), lambda x: x.cumsum(0),
+     lambda x: x / len(x), lambda x: x + x.roll(1, 0).relu() * 1e-9 + x.roll(1, 0) * (x.roll(1, 0) > 3.5),
+     lambda x: x * torch.arange(len(x))[:, None]],
+)  # fmt: skip
+def test_fast_with_a_model_that_is_particular_about_its_batch(function):
+    batches = [noisy(205, seed=seed) for seed in range(5)]  # 1,024 and one over
+    assert same_samples(validate(Calling(function), batches, fast=True), validate(Calling(function), batches), 1e-6)
 
-    model, sizes = nn.Identity(), []
-    model.register_forward_hook(lambda module, inputs, outputs: sizes.append(len(outputs)))
-    batches = [
-        noisy(300),
-        noisy(800),
-        [part.double() for part in noisy(5)],
-        {"x": torch.eye(7), "y": range(7)},
-        noisy(3),
-    ]
+
+def test_fast_folds_batch_norm_and_says_that_it_was_used(monkeypatch):
+    calls, real = [], nn.BatchNorm2d.forward
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda self, x: calls.append(x) or real(self, x))
+    batches = [(torch.randn(4, 3, 8, 8), torch.arange(4))] * 9
+    for model in (Awkward("plain"), Restricted(Awkward("plain"), range(4))):
+        calls.clear()
+        assert validate(model, batches, fast=True).fast and len(calls) == 1  # the check against the plain forward
+    assert not validate(model, batches).fast
+
+
+def test_fast_regroups_batches_that_are_alike():
+    unlike = [[part.double() for part in noisy(5)], {"x": torch.eye(7), "y": range(7)}, noisy(3)]
+    model, batches = Calling(), [noisy(300), noisy(800), *unlike]
     result = validate(model, batches, fast=True)
-    assert sizes[2:] == [1024, 76, 5, 7, 3] and same_samples(result, validate(model, batches), 1e-6)
+    assert model.sizes[-5:] == [1024, 76, 5, 7, 3] and same_samples(result, validate(model, batches), 1e-6)
+
+
+def test_fast_with_data_that_refills_one_buffer():
+    batches, buffer = [noisy(100, seed=seed) for seed in range(12)], torch.empty(100, 7)
+    refilled = ((buffer.copy_(inputs), labels) for inputs, labels in batches)
+    assert same_samples(validate(Calling(), refilled, fast=True), validate(Calling(), batches))
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+@pytest.mark.parametrize("forward", [None, lambda model, batch: (model(batch[0]), batch[1])])
+def test_fast_checks_the_path_that_large_linear_layers_take(monkeypatch, forward, is_broken):
+    calls, real = [], nn.functional.conv2d
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(nn.functional, "conv2d", lambda *args: calls.append(1) or real(*args) * (1 + is_broken))
+    model, batches = nn.Linear(7, 7), [noisy(300, seed=seed) for seed in range(9)]
+    result = validate(model, batches, fast=True, forward=forward)
+    assert calls and result.fast != is_broken and same_samples(result, validate(model, batches), 1e-5)
+
+
+def test_fast_leaves_hooked_and_compiled_models_alone():
+    hooked, compiled, batches = Awkward("plain"), Awkward("plain"), [(torch.randn(4, 3, 8, 8), torch.arange(4))]
+    hooked.conv.register_forward_hook(lambda *_: None)
+    compiled.compile(backend="eager")
+    assert not any(validate(model, batches, fast=True).fast for model in (hooked, compiled))
+
+
+def test_fast_with_a_forward_that_reads_what_the_original_model_stored():
+    class Storing(nn.Linear):
+        def forward(self, inputs):
+            self.stored = super().forward(inputs)
+
+    def forward(model, batch):
+        model(batch[0])
+        return original.stored, batch[1]
+
+    original, batches = Storing(7, 7), [noisy(9, seed=seed) for seed in range(3)]
+    assert same_samples(*(validate(original, batches, forward=forward, fast=fast) for fast in (False, True)))
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_fast_is_used_in_the_precision_of_any_device(device, autocast):
+    model, data = models.resnet18(num_classes=5).to(device), Pairs(torch.randn(16, 3, 32, 32), torch.arange(16) % 5)
+    result = validate(model, data, fast=True, autocast=autocast)
+    assert result.fast and result.loss == pytest.approx(validate(model, data).loss, rel=0.05)

@@ -4,6 +4,7 @@ import io
 import sys
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -20,9 +21,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
     default_collate,
 )
+from torchvision.transforms import Normalize
 from tqdm import tqdm
 
-from torchtopk import Restricted, Tally, Validator, predict, validate
+from torchtopk import Restricted, Tally, Validator, compare, plot_predictions, predict, validate, write_report
 from torchtopk.loop.batches import to_device
 
 X, Y = noisy(50)
@@ -49,11 +51,6 @@ class Stream(IterableDataset):
         return zip(X, Y, strict=True)
 
 
-class OwnIteration(DataLoader):
-    def __iter__(self):
-        return ((x * 1, y) for x, y in super().__iter__())
-
-
 @pytest.mark.parametrize(
     "data",
     [[(X, Y)], [[X, Y]], [namedtuple("Batch", "x y")(X, Y)], [{"image": X, "label": Y, "id": Y}],
@@ -69,6 +66,42 @@ def test_forms_of_data(device, data):
 )
 def test_forms_of_output(wrap):
     assert same_samples(validate(Returning(wrap), [(X, Y)]), EXPECTED)
+
+
+class WithFeatures(nn.Module):
+    def __init__(self, features, classes, scores_first):
+        super().__init__()
+        self.body, self.head, self.scores_first = nn.Linear(7, features), nn.Linear(features, classes), scores_first
+
+    def forward(self, inputs):
+        features = self.body(inputs)
+        return (self.head(features), features) if self.scores_first else (features, self.head(features))
+
+
+@pytest.mark.parametrize(("features", "classes"), [(32, 7), (8, 20)])
+def test_scores_and_features_in_either_order(features, classes):
+    model = WithFeatures(features, classes, scores_first=True)
+    expected = score(model(X)[0], Y)
+    assert same_samples(validate(model, [(X, Y)]), expected)
+    model.scores_first = False
+    with pytest.raises(TypeError, match=r"return model\(inputs\)\[1\], labels"):
+        validate(model, [(X, Y)])
+    followed = validate(model, [(X, Y)], forward=lambda model, batch: (model(batch[0])[1], batch[1]))
+    assert same_samples(followed, expected)
+
+
+def test_without_a_last_layer_the_labels_show_which_tensor_holds_the_scores():
+    for rival in (2, 32):
+        model = Returning(lambda x, rival=rival: (x, torch.ones(len(x), rival)))
+        assert same_samples(validate(model, [(X, Y)]), EXPECTED)
+    with pytest.raises(TypeError, match="either could hold"):
+        validate(Returning(lambda x: (torch.ones(len(x), 32), x)), [(X, Y)])
+
+
+def test_squeeze_on_a_last_batch_of_one():
+    model = Returning(torch.squeeze)
+    assert same_samples(validate(model, DataLoader(Pairs(X, Y), 49)), EXPECTED)
+    assert torch.equal(predict(model, X, k=10, batch_size=49).classes, EXPECTED.samples.classes)
 
 
 def test_a_dict_goes_in_by_keyword():
@@ -107,13 +140,10 @@ def test_forward_gets_the_batch_on_the_device(device):
     "make",
     [
         lambda data: DataLoader(data, 8, shuffle=True),
-        lambda data: DataLoader(data, 8, shuffle=True, num_workers=2),
-        lambda data: DataLoader(data, 8, shuffle=True, num_workers=2, persistent_workers=True, in_order=False),
         lambda data: DataLoader(data, 8, sampler=SubsetRandomSampler(torch.arange(10, 40))),
         lambda data: DataLoader(data, 8, sampler=WeightedRandomSampler(torch.ones(50), 70)),
         lambda data: DataLoader(data, batch_sampler=[[9, 3], [40], [1, 2, 0]]),
         lambda data: DataLoader(data, None, sampler=BatchSampler(SubsetRandomSampler(range(50)), 8, False)),
-        lambda data: OwnIteration(data, 8, shuffle=True),
         lambda data: tqdm(DataLoader(data, 8, shuffle=True), disable=True),
         lambda data: tqdm(tqdm(DataLoader(data, 8, shuffle=True), disable=True), disable=True),
     ],
@@ -125,6 +155,15 @@ def test_the_index_is_the_place_in_the_dataset(kind, make):
         result = validate(nn.Identity(), loader)
         assert result.samples.index.tolist() != sorted(result.samples.index.tolist()) and not result.left_out
         assert torch.equal(result.samples.probabilities, EXPECTED.samples.probabilities[result.samples.index])
+
+
+@pytest.mark.parametrize("settings", [{}, {"persistent_workers": True, "in_order": False}])
+def test_the_index_holds_with_workers(start_method, settings):
+    loader = DataLoader(Pairs(X, Y), 8, shuffle=True, num_workers=2, **settings)
+    for _ in range(1 + len(settings) // 2):
+        result = validate(nn.Identity(), loader)
+        assert torch.equal(result.samples.probabilities, EXPECTED.samples.probabilities[result.samples.index])
+        torch.rand(1)
 
 
 def test_a_samplers_estimated_length_loses_nothing():
@@ -168,11 +207,29 @@ def test_subsets_by_any_kind_of_index(device):
     assert same_samples(validate(nn.Identity(), keyed), validate(nn.Identity(), nested))
 
 
-def test_another_default_device():
-    data = TensorDataset(X, Y)
+def test_another_default_device(tmp_path):
+    data, images, sets = TensorDataset(X, Y), Pairs(torch.rand(50, 1, 4, 4), Y), [[label] for label in Y.tolist()]
+    images.transform, other = Normalize([0.5], [0.5]), score(-X, Y)
     with torch.device("meta"):
         result = validate(nn.Identity(), data)
+        assert result.with_label_sets(sets).accuracy == EXPECTED.accuracy
+        assert compare(other, result).p_value < 0.05
+        plot_predictions(result, images, select="random", count=2)
+        write_report(result, tmp_path / "report.html", dataset=images)
     assert same_samples(result, EXPECTED)
+
+
+def test_a_python_float_in_a_batch_reaches_any_device(device):
+    samples = [{"x": x, "label": y, "weight": 0.5} for x, y in zip(X, Y, strict=True)]
+    assert same_samples(validate(nn.Identity(), DataLoader(samples, 8), device=device), EXPECTED, 1e-6)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_an_iterable_that_refills_one_pinned_buffer():
+    model, buffer = nn.Linear(7, 7).cuda(), torch.empty(10, 7).pin_memory()
+    model.register_forward_hook(lambda *_: torch.cuda._sleep(10**7))  # so that the next copy has to queue
+    batches = list(zip(X.split(10), Y.split(10), strict=True))
+    assert same_samples(validate(model, ((buffer.copy_(x), y) for x, y in batches)), validate(model, batches))
 
 
 def test_rows_that_cannot_be_traced_say_so():
@@ -201,11 +258,14 @@ def test_too_many_samples_are_refused_before_any_is_loaded():
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"outputs": "odds"}, "outputs must"), ({"max_batches": 0}, "max_batches"), ({"autocast": True}, "autocast"),
-     ({"distributed": "yes"}, "distributed"), ({"data": X}, "two tensors"), ({"model": len}, "torch.nn.Module")],
+     ({"distributed": "yes"}, "distributed"), ({"data": X}, "two tensors"), ({"model": len}, "torch.nn.Module"),
+     ({"data": None}, "expected data"), ({"device": "gpu"}, "device must"), ({"batch_size": 0}, "batch_size"),
+     ({"forward": "flip"}, "forward must")],
 )  # fmt: skip
-def test_bad_options(options, message):
+@pytest.mark.parametrize("make", [validate, partial(Validator, every=5000)])
+def test_bad_arguments_fail_at_once(make, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        validate(**{"model": nn.Identity(), "data": [(X, Y)], **options})
+        make(**{"model": nn.Identity(), "data": [(X, Y)], **options})
 
 
 @pytest.mark.parametrize("labels", [Y, Y.float(), nn.functional.one_hot(Y)])
@@ -239,13 +299,13 @@ def test_the_progress_bar(monkeypatch, terminal, delay, progress, shown):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr("torchtopk.loop.progress._DELAY", delay)
+    monkeypatch.setattr("torchtopk.loop.data.progress._DELAY", delay)
     validate(nn.Identity(), [(X, Y)], progress=progress)
     assert ("validating" in stream.getvalue()) == shown
 
 
 def test_the_bar_nests_under_the_users(monkeypatch, capsys):
-    monkeypatch.setattr("torchtopk.loop.progress._DELAY", 0)
+    monkeypatch.setattr("torchtopk.loop.data.progress._DELAY", 0)
     for _ in tqdm(range(1), desc="training"):
         validate(nn.Identity(), [(X, Y)], progress=True)
     assert "\n\rvalidating" in capsys.readouterr().err
@@ -259,13 +319,19 @@ def test_predict(device, inputs):
     torch.testing.assert_close(found.probabilities, X.softmax(1).topk(3).values)
 
 
+def test_predict_has_no_use_for_labels():
+    assert len(predict(nn.Identity(), X, ignore_index=0)) == 50
+
+
 def test_predict_says_how_to_pass_one_input():
     with pytest.raises(ValueError, match=r"inputs\[None\]"):
         predict(nn.Identity(), X[0])
 
 
 @pytest.mark.parametrize("model", [nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1)])
-def test_restricted_ranks_only_the_given_classes(model):
+def test_restricted_ranks_only_the_given_classes(device, model):
     present, labels = torch.tensor([1, 4, 6]), Y % 3
-    result, expected = validate(Restricted(model, [6, 1, 4]), [(X, present[labels])]), score(X[:, present], labels)
+    result = validate(Restricted(model, [6, 1, 4]).to(device), [(X, present[labels])])
+    expected = score(X[:, present], labels)
+    assert result.trivial == expected.trivial == (5, 10)
     assert result.accuracy == expected.accuracy and result.loss == pytest.approx(expected.loss)

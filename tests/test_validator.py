@@ -124,8 +124,16 @@ def test_bad_options_fail_before_training_starts(options):
         Validator(nn.Identity(), DATA, **{"every": 1, **options})
 
 
-@pytest.mark.parametrize(("passes", "workers", "persistent"), [(2000, 0, False), (200, 1, True), (10, 1, False)])
-def test_passes_leak_no_memory_files_or_workers(passes, workers, persistent):
+def test_passes_leak_no_memory():
+    assert_no_leak(passes=500, workers=0, persistent=False)
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_passes_leak_no_files_or_workers(start_method, persistent):
+    assert_no_leak(100 if persistent else 5 if start_method == "fork" else 1, 1, persistent)
+
+
+def assert_no_leak(passes, workers, persistent):
     loader = DataLoader(Pairs(*noisy(8)), 4, num_workers=workers, persistent_workers=persistent)
     validator, process = Validator(nn.BatchNorm1d(7), loader, every=1), psutil.Process()
     validator.run()

@@ -1,7 +1,7 @@
 """A validation pass for PyTorch: exact top-k accuracy and loss, without disturbing training."""
 
+from .loop.model.restrict import Restricted
 from .loop.predict import predict
-from .loop.restrict import Restricted
 from .loop.validate import validate
 from .loop.validator import Validator
 from .scoring.comparison import compare

@@ -46,7 +46,7 @@ def describe(dataset: Any) -> DatasetInfo:
     if isinstance(dataset, DescribedDataset):
         return dataset.describe()
     classes = getattr(dataset, "classes", None)
-    return DatasetInfo(classes=classes if isinstance(classes, list | tuple | np.ndarray) else None)
+    return DatasetInfo(classes=list(classes) if isinstance(classes, list | tuple | np.ndarray) else None)
 
 
 def joined(infos: Sequence[DatasetInfo], sizes: Sequence[int]) -> DatasetInfo:

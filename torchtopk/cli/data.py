@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..loop import ranks
-from ..loop.feed import Feed
-from ..loop.loaders import is_split_over_ranks
+from ..loop.data.loaders import is_split_over_ranks
+from ..loop.data.plan import draw
+from ..loop.distributed.collectives import world_size
 from ..sources.datasets import NAMED, align, dataset_name, load_dataset
 from ..sources.factories import import_factory, is_factory
 from ..sources.images import ImageSet
@@ -99,12 +99,11 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
         return Data(None, loader, names)
     if given is None:
         return Data(dataset, subject.loader(aligned), names)
-    if ranks.world_size() == 1 and aligned is dataset:
+    if world_size() == 1 and aligned is dataset:
         return Data(dataset, given, names)
     settings = {name: getattr(given, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
     if is_split_over_ranks(given):  # it knows only this rank's batches
         return Data(dataset, subject.loader(aligned, **settings), names)
-    whole = Feed(given, None, merging=False)
-    assert whole.plan is not None
-    batches = [list(batch) for batch in whole.plan.batches]
-    return Data(dataset, subject.loader(aligned, batches, **settings), names, whole.left_out)
+    plan = draw(given.batch_sampler, max_batches=None)
+    batches = [list(batch) for batch in plan.batches]
+    return Data(dataset, subject.loader(aligned, batches, **settings), names, plan.coverage().left_out)

@@ -6,8 +6,8 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..loop import ranks
-from ..loop.restrict import Restricted
+from ..loop.distributed.collectives import rank
+from ..loop.model.restrict import Restricted
 from ..loop.validate import validate
 from ..scoring.result import JSON_FORMAT, Result
 from ..sources.images import ImageSet
@@ -70,18 +70,18 @@ def _score(args: Namespace, checkpoint: str | None) -> Scored:
         module = Restricted(module, present)
     result = validate(module, data.loader, k=args.k, distributed=True, **subject.options)
     result = replace(result, left_out=result.left_out + data.left_out)
-    if images is not None and images.label_sets:
-        result = result.with_label_sets(images.label_sets)
 
     ranked = len(present) if args.only_present else result.num_classes
     about["outputs"] = result.outputs
+    if result.fast:
+        about["device"] += ", through the quicker copy of --fast"
     if args.only_present:
         about["ranked"] = f"only the {ranked:,} classes present, of {result.num_classes:,}"
     else:
         partly = f"; the data has {len(present):,} (--only-present ranks just those)"
         about["ranked"] = f"all {ranked:,} classes" + partly * (0 < len(present) < ranked)
     # On a handful of images even a good score has chance in its interval.
-    if result.interval(1)[0] <= 1 / ranked and result.hits(1).sum() < 0.6 * result.count and ranks.rank() == 0:
+    if result.interval(1)[0] <= 1 / ranked and result.hits(1).sum() < 0.6 * result.count and rank() == 0:
         print(
             f"torchtopk: warning: {checkpoint or 'the model'} does no better than chance (1 in {ranked:,}). "
             "The labels or the preprocessing are the likely cause: check the class list, size, mean and std.",

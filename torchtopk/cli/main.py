@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import os
 import platform
 import sys
@@ -11,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 
 import torch.distributed as dist
 
-from ..loop import ranks
+from ..loop.distributed.collectives import rank
 from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
@@ -33,12 +34,14 @@ def program() -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a file's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(arguments)
     try:
         check_paths(args)
         with _processes(args), redirect_stdout(sys.stderr):  # what a factory prints is not our output
             output = {"eval": run_eval, "predict": run_predict, "compare": run_compare}[args.command](args)
-            first = ranks.rank() == 0
+            first = rank() == 0
         if first:
             output.deliver(args.json)
         return 0

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from ..loop import ranks
-from ..loop.batches import to_device, unlabelled
-from ..sources.factories import allow_local_imports, import_factory
+from ..loop.batches import to_device
+from ..loop.distributed.collectives import rank, world_size
+from ..loop.model.forward import call
+from ..loop.model.outputs import ScorePicker
+from ..sources.factories import allow_local_imports
 from ..sources.matching import ClassList, fit
 from ..sources.models import load_model
 from ..sources.recipes import Recipe
+from .workers import FactoryTransform, count_workers
 
 _RECIPE_FLAGS = ("size", "crop", "mean", "std", "interpolation", "grey")
 
@@ -58,11 +61,7 @@ class Subject:
     def transform(self, same_as: tuple[int, int] | None = None) -> Callable[[Any], Any]:
         if self.args.transform:
             self.about["preprocessing"] = self.args.transform
-            if not callable(transform := import_factory(self.args.transform)()):
-                raise ValueError(
-                    f"expected {self.args.transform} to return a transform, got {type(transform).__name__}"
-                )
-            return transform
+            return FactoryTransform(self.args.transform)
         recipe = Recipe.override(self.model.recipe, **self.changes)
         source = (
             self.model.recipe_source + ", with the flags" * bool(self.changes) if self.model.recipe else "the flags'"
@@ -74,7 +73,7 @@ class Subject:
         """Try the model on a batch. This also shows up a wrong size or number of channels before the work starts."""
         try:
             with torch.no_grad():
-                outputs = unlabelled(self.module, to_device(batch, self.device))
+                outputs = ScorePicker(self.module)(call(self.module, to_device(batch, self.device)))
         except (RuntimeError, AssertionError) as error:
             shape = f" of shape {tuple(batch.shape[1:])}" if isinstance(batch, torch.Tensor) else ""
             raise ValueError(f"the model cannot take an input{shape}; check --size and --grey. ({error})") from None
@@ -96,11 +95,8 @@ class Subject:
         if batches is None:
             size = self.args.batch_size or (16 if on_cpu else 128)
             batches = [list(range(start, min(start + size, len(dataset)))) for start in range(0, len(dataset), size)]
-        batches = batches[ranks.rank() :: ranks.world_size()]
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        workers = min(cores // 4 if on_cpu else cores, 8, len(batches) // 4)
-        settings.setdefault("num_workers", workers)
+        batches = batches[rank() :: world_size()]
+        settings.setdefault("num_workers", count_workers(dataset, len(batches), on_cpu))
         if self.args.workers is not None:
             settings["num_workers"] = self.args.workers
         return DataLoader(dataset, batch_sampler=batches, pin_memory=self.device.type == "cuda", **settings)

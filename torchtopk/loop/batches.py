@@ -1,22 +1,17 @@
-"""From a batch of any common form to `(outputs, targets)`."""
+"""Copies, moves and looks into a batch of any structure."""
 
 import copy
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..scoring.inputs import forward_hint
-from .wrappers import unwrap
-
-Forward = Callable[[Any, Any], tuple[Any, Any]]
-
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
-_INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x", "data", "features")
+from ..datasets import label_of
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -25,7 +20,8 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
         return function(batch)
     if isinstance(batch, list | tuple):
         items = [map_leaves(function, item) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+        is_namedtuple = hasattr(batch, "_fields")
+        return type(batch)(*items) if is_namedtuple else type(batch)(items)
     if isinstance(batch, MutableMapping):
         rebuilt = copy.copy(batch)
         for key, item in batch.items():
@@ -60,9 +56,11 @@ def to_device(batch: Any, device: torch.device | None) -> Any:
         return batch
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(device, non_blocking=device.type == "cuda")
-        return leaf.to(device) if hasattr(leaf, "to") else leaf
+        if not isinstance(leaf, Tensor):
+            return leaf.to(device) if hasattr(leaf, "to") else leaf
+        if leaf.dtype == torch.float64 and device.type == "mps":  # as default_collate makes of any Python float
+            leaf = leaf.float()
+        return leaf.to(device, non_blocking=device.type == "cuda")
 
     return map_leaves(move, batch)
 
@@ -71,65 +69,29 @@ def is_pair(batch: Any) -> bool:
     return isinstance(batch, list | tuple) and len(batch) == 2
 
 
-def labelled(model: nn.Module, batch: Any) -> tuple[Any, Any]:
-    """The default `forward`."""
-    if is_pair(batch):
-        return class_scores(model(batch[0])), batch[1]
-    if not isinstance(batch, Mapping):
-        size = f" of {len(batch)} items" if isinstance(batch, list | tuple) else ""
-        raise TypeError(
-            f"expected each batch to be (inputs, labels) or a dict, got a {type(batch).__name__}{size}. "
-            + forward_hint("inputs, labels, *rest = batch\nreturn model(inputs), labels")
-        )
-    labels = [key for key in _LABEL_KEYS if key in batch]
-    if len(labels) != 1:
-        raise _unclear(batch, f"exactly one of {', '.join(_LABEL_KEYS)}")
-    return _call_with_dict(model, batch), batch[labels[0]]
+def count_samples(batch: Any) -> int | None:
+    """The length of a batch that is nothing but tensors of one length."""
+    lengths = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else None for leaf in leaves(batch)}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
-def unlabelled(model: nn.Module, batch: Any) -> Any:
-    """The outputs for a batch whose labels, if it has any, do not matter."""
-    if isinstance(batch, Mapping):
-        return _call_with_dict(model, batch)
-    return class_scores(model(batch[0] if isinstance(batch, list | tuple) else batch))
+def class_indices(labels: Any) -> NDArray[np.int64] | None:
+    """`labels` as an array, if they are one integer a sample and can be read without waiting for a device."""
+    if isinstance(labels, Tensor):
+        readable = labels.is_cpu and labels.layout == torch.strided and not labels.is_floating_point()
+        labels = labels.numpy() if readable else None
+    elif isinstance(labels, list | tuple):
+        labels = np.array([int(label) for label in labels]) if all(map(_is_integer, labels)) else None
+    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iub":
+        return labels.astype(np.int64, copy=False)
+    return None
 
 
-def class_scores(outputs: Any) -> Tensor:
-    """The scores in a tensor, a tuple (after a leading loss, if any), or an object or dict with `logits`."""
-    if isinstance(outputs, Tensor):
-        return outputs
-    found = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
-    if found is None and isinstance(outputs, list | tuple):
-        found = next((item for item in outputs if not isinstance(item, Tensor) or item.ndim), None)
-    if not isinstance(found, Tensor):
-        raise TypeError(
-            f"expected the model to return a tensor, a tuple or an object with .logits, got {type(outputs).__name__}. "
-            + forward_hint('inputs, labels = batch\nreturn model(inputs)["scores"], labels')
-        )
-    return found
+def labels_in(batch: Any) -> NDArray[np.int64] | None:
+    return class_indices(label_of(batch))
 
 
-def _call_with_dict(model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-    """By keyword where the model's `forward` names the keys; else the one input goes in by position."""
-    inputs = {key: item for key, item in batch.items() if key not in _LABEL_KEYS}
-    module = unwrap(model)
-    signature = inspect.Signature() if isinstance(module, torch.jit.ScriptModule) else inspect.signature(module.forward)
-    parameters = signature.parameters
-    named = {key: item for key, item in inputs.items() if key in parameters}
-    needed = [one for one in parameters.values() if one.default is one.empty and one.kind == one.POSITIONAL_OR_KEYWORD]
-    tensors = {key: item for key, item in inputs.items() if isinstance(item, Tensor)}
-    takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters.values())
-    if all(one.name in named for one in needed) and (named or (takes_any and len(parameters) == 1)):
-        return class_scores(model(**(tensors | named if takes_any else named)))
-    keys = [key for key in _INPUT_KEYS if key in inputs] or list(tensors)
-    if len(keys) != 1 or named:
-        raise _unclear(batch, "one input, or keys that the model's forward() names")
-    return class_scores(model(inputs[keys[0]]))
-
-
-def _unclear(batch: Mapping[str, Any], expected: str) -> TypeError:
-    keys = list(batch) or ["inputs", "labels"]
-    return TypeError(
-        f"expected a dict batch to hold {expected}, got the keys {list(batch)}. "
-        + forward_hint(f"return model(batch[{keys[0]!r}]), batch[{keys[-1]!r}]")
-    )
+def _is_integer(label: Any) -> bool:
+    if isinstance(label, Tensor):
+        return label.ndim == 0 and label.is_cpu and not label.is_floating_point()
+    return isinstance(label, int | np.integer)

@@ -1,5 +1,7 @@
 """The best classes for unlabelled inputs."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,9 +9,11 @@ from torch import Tensor, nn
 
 from ..scoring.inputs import positive
 from ..scoring.samples import Predictions
-from .batches import unlabelled
-from .feed import BATCH_SIZE
-from .validate import validate
+from .batches import leaves
+from .model.forward import call
+from .model.outputs import ScorePicker
+from .options import Options
+from .run import run
 
 
 def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Predictions:
@@ -21,17 +25,26 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
     `inputs` is a tensor with one input a row, a Dataset, a DataLoader or an iterable of batches; labels in them
     are ignored. `options` are those of `validate`; here `forward(model, batch)` returns only the outputs.
     """
-    outputs_of = options.pop("forward", None) or unlabelled
+    given = Options(k=positive("k", k), **options)
+    pick = ScorePicker(model)
+    outputs_of: Callable[[nn.Module, Any], Any] = given.forward or (lambda model, batch: pick(call(model, batch)))
 
     def forward(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-        outputs = outputs_of(model, batch)
-        if outputs.ndim == 1:
-            raise ValueError(
-                f"expected outputs of shape (samples, classes), got {tuple(outputs.shape)}; "
-                "for a single input, pass inputs[None]"
-            )
-        return outputs, torch.zeros(len(outputs), dtype=torch.int64, device="cpu")
+        outputs = _with_batch_dimension(outputs_of(model, batch), batch)
+        return outputs, torch.zeros(len(outputs), dtype=torch.int64, device="cpu")  # never looked at
 
-    data = inputs.split(BATCH_SIZE) if isinstance(inputs, Tensor) else inputs
-    result = validate(model, data, k=positive("k", k), forward=forward, **options)
+    data = inputs.split(given.batch_size or len(inputs)) if isinstance(inputs, Tensor) else inputs
+    result = run(model, data, replace(given, forward=forward, ignore_index=-1, samples=True), labelled=False)
     return Predictions(result.samples.index, result.samples.classes, result.samples.probabilities, result.num_classes)
+
+
+def _with_batch_dimension(outputs: Tensor, batch: Any) -> Tensor:
+    if outputs.ndim != 1:
+        return outputs
+    inputs = next((leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)), None)
+    if inputs is not None and inputs.ndim > 1 and len(inputs) == 1:  # the model's squeeze() took it
+        return outputs[None]
+    raise ValueError(
+        f"expected outputs of shape (samples, classes), got {tuple(outputs.shape)}; "
+        "for a single input, pass inputs[None]"
+    )

@@ -1,8 +1,7 @@
 """Decides when to validate during training, and remembers how it went."""
 
-import inspect
-import math
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,18 +9,18 @@ from torch import nn
 
 from ..scoring.inputs import positive
 from ..scoring.result import Result
-from ..scoring.running import RunningTally
-from . import ranks
-from .batches import class_scores
-from .cache import DEFAULT_BUDGET, Cache
-from .distributed import should_merge
-from .validate import validate
-from .wrappers import device_of
+from ..scoring.scorer import Scorer
+from ..scoring.sums import Sums
+from .data.cache import DEFAULT_BUDGET, Cache
+from .distributed.collectives import Ranks
+from .distributed.sharing import should_merge
+from .history import Row, best_row, count_since_best, improves, is_overfitting
+from .model.outputs import ScorePicker
+from .model.wrappers import device_of
+from .options import Options
+from .run import check_arguments, run
 
 STATE_FORMAT = 1
-OVERFITTING_PASSES = 3
-
-Row = dict[str, Any]
 
 
 class Validator:
@@ -54,47 +53,48 @@ class Validator:
         cache: bool | int = False,
         **options: Any,
     ) -> None:
-        bound = inspect.signature(validate).bind(model, data, **options)  # a misspelt option fails now, not at step N
-        bound.apply_defaults()
-        self._options = settings = bound.kwargs
-        self._training = RunningTally(settings["k"], outputs=settings["outputs"], ignore_index=settings["ignore_index"])
-        settings["k"] = self._training.k
-        measures = ["loss", *(f"top{k}" for k in self._training.k)]
-        if monitor not in measures:
-            raise ValueError(f"monitor must be one of {', '.join(measures)}, got {monitor!r}")
-        self.model, self.data, self.every, self.monitor = model, data, positive("every", every), monitor
-        self._source = Cache(data, DEFAULT_BUDGET if cache is True else positive("cache", cache)) if cache else data
+        check_arguments(model, data)
+        self.model = model
+        self.data = data
+        self.every = positive("every", every)
+        self.monitor = monitor
         self.history: list[Row] = []
         self.steps = 0
+        self._options = Options(**options)
+        self._cache = _new_cache(cache, data)
+        self._pick = ScorePicker(model)
+        self._restart_tracking()
+        measures = ["loss", *(f"top{k}" for k in self._options.scoring.k)]
+        if monitor not in measures:
+            raise ValueError(f"monitor must be one of {', '.join(measures)}, got {monitor!r}")
 
     def step(self, n: int | None = None) -> Result | None:
         """Count a step, or take the caller's count `n`. Validates on reaching a new multiple of `every`."""
-        before, self.steps = self.steps, self.steps + 1 if n is None else operator.index(n)
-        return self.run() if self.steps // self.every > max(before, 0) // self.every else None
+        before = max(self.steps, 0)
+        self.steps = self.steps + 1 if n is None else operator.index(n)
+        is_due = self.steps // self.every > before // self.every
+        return self.run() if is_due else None
 
     def run(self) -> Result:
         """Validate now."""
-        result = validate(self.model, self._source, **self._options)
-        if should_merge(self._options["distributed"], self.data):
-            sums = torch.stack(ranks.from_each(self._training.sums, device_of(self.model))).sum(0)
-        else:
-            sums = self._training.sums()
-        self._training.reset()
+        result = run(self.model, self.data, self._options, self._cache)
+        training = self._tracked().figures()
+        self._restart_tracking()
         row: Row = {"step": self.steps, "count": result.count, **result.metrics()}
-        row |= {f"train_{name}": value for name, value in self._training.figures(sums).items()}
-        row["best"] = self._improves(row)
+        row |= {f"train_{name}": value for name, value in training.items()}
+        row["best"] = improves(row, self.best, self.monitor)
         self.history.append(row)
-        row["overfitting"] = _overfitting(self.history)
+        row["overfitting"] = is_overfitting(self.history)
         return result
 
     def track(self, outputs: Any, targets: Any) -> None:
         """Add a training batch to the `train_` figures of the next pass."""
-        self._training.update(class_scores(outputs), targets)
+        self._training.update(self._pick(outputs, targets), targets)
 
     @property
     def best(self) -> Row | None:
         """The row of `history` for the best pass so far. The earliest wins a tie."""
-        return next((row for row in reversed(self.history) if row["best"]), None)
+        return best_row(self.history)
 
     @property
     def is_best(self) -> bool:
@@ -103,7 +103,7 @@ class Validator:
 
     @property
     def passes_since_best(self) -> int:
-        return next((age for age, row in enumerate(reversed(self.history)) if row["best"]), len(self.history))
+        return count_since_best(self.history)
 
     @property
     def overfitting(self) -> bool:
@@ -118,39 +118,44 @@ class Validator:
         """Plain values only, so that it loads with `weights_only=True`."""
         return {
             "format": STATE_FORMAT,
-            "k": list(self._training.k),
+            "k": list(self._options.scoring.k),
             "monitor": self.monitor,
             "steps": self.steps,
             "history": [dict(row) for row in self.history],
-            "training": self._training.sums().tolist(),
+            "training": self._training.totals().values.tolist(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("format") != STATE_FORMAT:
             raise ValueError(f"expected a Validator's state of format {STATE_FORMAT}, got format {state.get('format')}")
-        if (tuple(state["k"]), state["monitor"]) != (self._training.k, self.monitor):
+        if (tuple(state["k"]), state["monitor"]) != (self._options.scoring.k, self.monitor):
             raise ValueError(
                 f"the state was saved with k={tuple(state['k'])} and monitor={state['monitor']!r}, but this "
-                f"Validator has k={self._training.k} and monitor={self.monitor!r}; create it with the same"
+                f"Validator has k={self._options.scoring.k} and monitor={self.monitor!r}; create it with the same"
             )
-        self.steps, self.history = state["steps"], [dict(row) for row in state["history"]]
-        self._training.reset()
-        self._training.add(torch.tensor(state["training"], dtype=torch.float64, device="cpu"))
+        self.steps = state["steps"]
+        self.history = [dict(row) for row in state["history"]]
+        self._restart_tracking()
+        self._training.totals().values = torch.tensor(state["training"], dtype=torch.float64, device="cpu")
 
-    def _improves(self, row: Row) -> bool:
-        value, best = row[self.monitor], self.best
-        if best is None:
-            return not math.isnan(value)
-        return bool(value < best["loss"] if self.monitor == "loss" else value > best[self.monitor])
+    def _restart_tracking(self) -> None:
+        self._training = Scorer(self._options.scoring, Sums(self._options.scoring))
+
+    def _tracked(self) -> Sums:
+        """The sums of the batches tracked since the last pass, on all ranks."""
+        if not should_merge(self._options.distributed, self.data):
+            return self._training.totals()
+        ranks = Ranks(device_of(self.model))
+        with ranks.failing_together():
+            sums, *others = ranks.gather(self._training.totals())
+        for other in others:
+            sums.merge(other)
+        return sums
 
 
-def _overfitting(history: list[Row]) -> bool:
-    recent, earlier = history[-OVERFITTING_PASSES:], history[:-OVERFITTING_PASSES]
-    if not earlier or not recent[-1]["loss"] > recent[0]["loss"]:
-        return False
-    tracked = (row for row in earlier if row["train_loss"] is not None and not math.isnan(row["loss"]))
-    lowest = min(tracked, key=operator.itemgetter("loss"), default=None)
-    return lowest is not None and all(
-        row["loss"] > lowest["loss"] and row["train_loss"] is not None and row["train_loss"] < lowest["train_loss"]
-        for row in recent
-    )
+def _new_cache(cache: bool | int, data: Any) -> Cache | None:
+    if not cache:
+        return None
+    if isinstance(data, Iterator):
+        raise ValueError("cache needs data that can be read again, but got an iterator; pass list(data)")
+    return Cache(DEFAULT_BUDGET if cache is True else positive("cache", cache))

@@ -73,7 +73,7 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
         difference=(len(fixed) - len(broken)) / a.count,
         interval=_paired_interval(len(fixed), len(broken), a.count),
         p_value=_mcnemar(len(fixed), len(broken)),
-        trivial=k >= min(a.num_classes, b.num_classes),
+        trivial=k >= min(a.ranked_classes, b.ranked_classes),
         fixed=fixed,
         broken=broken,
     )
@@ -101,6 +101,6 @@ def _paired_interval(fixed: int, broken: int, count: int) -> tuple[float, float]
 
 def _mcnemar(fixed: int, broken: int) -> float:
     changed = fixed + broken
-    tail = torch.arange(min(fixed, broken) + 1, dtype=torch.float64)
+    tail = torch.arange(min(fixed, broken) + 1, dtype=torch.float64, device="cpu")
     log_ways = math.lgamma(changed + 1) - (tail + 1).lgamma() - (changed - tail + 1).lgamma()
     return 1.0 if abs(fixed - broken) <= 1 else 2 * math.exp(log_ways.logsumexp(0).item() - changed * math.log(2))

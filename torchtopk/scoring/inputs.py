@@ -33,9 +33,11 @@ def read_ks(k: int | Iterable[int]) -> tuple[int, ...]:
     return tuple(sorted(ks))
 
 
-def read_outputs(outputs: Any) -> Tensor:
+def read_outputs(outputs: Any, labels: Any) -> Tensor:
     if not isinstance(outputs, Tensor):
         outputs = _as_tensor(outputs, "outputs")
+    if outputs.ndim == 1 and len(outputs) > 1 and _is_for_one_sample(labels, len(outputs)):
+        outputs = outputs[None]  # the model's squeeze() took the batch dimension from a batch of one
     if outputs.ndim == 2 and outputs.shape[1] > 1:
         return outputs.detach()
     if outputs.ndim > 2:
@@ -54,9 +56,14 @@ def read_outputs(outputs: Any) -> Tensor:
     )
 
 
+def _is_for_one_sample(labels: Any, width: int) -> bool:
+    shape = labels.shape if isinstance(labels, Tensor) else np.shape(labels)
+    return tuple(shape) in ((), (1,), (1, 1), (1, width))
+
+
 def _as_tensor(value: Any, name: str) -> Tensor:
     try:
-        return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value)
+        return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"expected {name} that are numbers, as a tensor, array or list, got {value!r:.80}") from None
 

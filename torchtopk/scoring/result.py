@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from . import statistics
+from .counts import Counts
 from .inputs import positive
 from .samples import Samples
 
@@ -34,39 +35,65 @@ class Accuracy(dict[int, float]):
 class Result:
     """The figures of one pass, and the samples that they come from."""
 
-    samples: Samples
+    kept: Samples | Counts  # the second under samples=False
     k: tuple[int, ...]
     num_classes: int
     outputs: str  # "logits", "log_probs" or "probs"
     ignored: int = 0  # samples whose label is ignore_index
     left_out: int = 0  # samples that drop_last or max_batches kept from the model
+    repeated: int = 0  # samples that were scored again, as under a WeightedRandomSampler
     rank: int | None = None  # set where the result covers only this rank, of several
     label_sets: bool = False  # scored against sets of labels, where loss has no meaning
+    restricted_to: int | None = None  # how many classes a Restricted model ranks
+    fast: bool = False  # whether the quicker copy of fast=True did the work
     paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for an ImageSet
     subset: int | None = None  # a hash of the indices of the Subset that was scored
 
     @property
+    def has_samples(self) -> bool:
+        return isinstance(self.kept, Samples)
+
+    @property
+    def samples(self) -> Samples:
+        if isinstance(self.kept, Counts):
+            raise ValueError("this needs each sample's row, but the pass kept sums alone; leave out samples=False")
+        return self.kept
+
+    @cached_property
+    def counts(self) -> Counts:
+        return self.kept if isinstance(self.kept, Counts) else Counts.of(self.kept, self.k, self.num_classes)
+
+    @cached_property
     def count(self) -> int:
-        return len(self.samples)
+        return int(self.counts.support.sum())
 
     @cached_property
     def accuracy(self) -> Mapping[int, float]:
-        return Accuracy({k: int(self.samples.hits(k).sum()) / self.count for k in self.k})
+        return Accuracy({k: self.count_hits(k) / self.count for k in self.k})
 
-    @cached_property
+    @property
     def loss(self) -> float:
         """The mean negative log-likelihood."""
-        return float(self.samples.loss.numpy().mean())  # NumPy's sum does not depend on the number of threads
+        return self.counts.loss / self.count
 
-    @cached_property
+    @property
     def invalid(self) -> int:
         """The number of samples whose outputs hold NaN or +inf."""
-        return int(self.samples.probabilities[:, 0].isnan().sum())
+        return self.counts.invalid
+
+    @property
+    def ranked_classes(self) -> int:
+        return self.restricted_to or self.num_classes
 
     @property
     def trivial(self) -> tuple[int, ...]:
-        """Those k that take in every class."""
-        return tuple(k for k in self.k if k >= self.num_classes)
+        """Those k that take in every class that is ranked."""
+        return tuple(k for k in self.k if k >= self.ranked_classes)
+
+    def count_hits(self, k: int = 1) -> int:
+        """How many samples have their true class among their k best."""
+        hits = self.counts.hits[k] if k in self.counts.hits else self.hits(k)
+        return int(hits.sum())
 
     def hits(self, k: int = 1) -> Tensor:
         """A bool tensor: for each row of `samples`, whether its true class is among its k best."""
@@ -76,11 +103,11 @@ class Result:
 
     def interval(self, k: int = 1) -> tuple[float, float]:
         """The 95% Wilson interval of top-k accuracy."""
-        return statistics.wilson(int(self.hits(k).sum()), self.count)
+        return statistics.wilson(self.count_hits(k), self.count)
 
     def per_class(self) -> statistics.PerClass:
         """A row for each class: support, top-k, precision, recall and F1. `.mean` is over the classes present."""
-        return statistics.per_class(self.samples, self.k, self.num_classes)
+        return statistics.per_class(self.counts, self.k)
 
     def confusions(self, most: int | None = None) -> list[dict[str, Any]]:
         """The (true, predicted) pairs among the top-1 mistakes, commonest first."""
@@ -90,13 +117,13 @@ class Result:
         """A row for each bin of confidence. `.error` is the expected calibration error."""
         return statistics.calibration(self.samples, positive("bins", bins))
 
-    def with_label_sets(self, label_sets: Sequence[Iterable[int]]) -> "Result":
+    def with_label_sets(self, label_sets: Sequence[Iterable[int] | None]) -> "Result":
         """Score again, where `label_sets[i]` holds every acceptable class of dataset item i, as in ImageNet-ReaL.
 
         A sample with an empty set is left out. The loss of the new result is NaN.
         """
         samples = statistics.relabel(self.samples, label_sets, self.num_classes)
-        return replace(self, samples=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
+        return replace(self, kept=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Flat figures for a logger: `wandb.log(result.metrics("val/"), step=step)`."""
@@ -116,7 +143,12 @@ class Result:
 
     def coverage(self) -> str:
         """The number of samples as it is shown, with whatever else a reader of the figures should know."""
-        counts = {"invalid (NaN or +inf)": self.invalid, "ignored": self.ignored, "left out": self.left_out}
+        counts = {
+            "invalid (NaN or +inf)": self.invalid,
+            "repeated": self.repeated,
+            "ignored": self.ignored,
+            "left out": self.left_out,
+        }
         remarks = [f"{self.count:,} sample{'s' * (self.count != 1)}"]
         remarks += [f"{count:,} {name}" for name, count in counts.items() if count]
         if self.label_sets:
@@ -148,4 +180,4 @@ class Result:
         return f"<table><caption>{self.coverage()}</caption>{head}{body}</table>"
 
 
-_PLAIN_FIELDS = ("num_classes", "outputs", "invalid", "ignored", "left_out", "rank", "label_sets")
+_PLAIN_FIELDS = ("num_classes", "outputs", "invalid", "ignored", "left_out", "repeated", "rank", "label_sets")

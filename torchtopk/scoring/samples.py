@@ -1,6 +1,6 @@
 """The table that every figure is computed from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +33,9 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def take(self, rows: Tensor) -> "Samples":
+        return Samples(*(getattr(self, column.name)[rows] for column in fields(self)))
 
     def hits(self, k: int) -> Tensor:
         """For each sample, whether its true class is among its k best."""

@@ -5,7 +5,6 @@ the answer does not depend on the first batch and no device is waited for. Each 
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,18 +21,14 @@ class Scores(NamedTuple):
     """One row a sample."""
 
     target: Tensor
-    classes: Tensor  # the best classes, in order
+    classes: Tensor  # the best classes, in order; -1 in place of a masked class, and throughout an invalid row
     values: Tensor  # their raw outputs
     true: Tensor  # the raw output of the true class
     spread: Tensor  # log(sum(exp(outputs - best output)))
     not_log_probs: Tensor  # whether this row rules that kind out
     not_probs: Tensor
 
-    @staticmethod
-    def join(parts: Sequence["Scores"]) -> "Scores":
-        return Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
-
-    def take(self, rows: Tensor) -> "Scores":
+    def take(self, rows: slice) -> "Scores":
         return Scores(*(column[rows] for column in self))
 
     def cpu(self) -> "Scores":
@@ -44,9 +39,12 @@ class Scores(NamedTuple):
         """Rows that hold NaN or +inf."""
         return ~(self.values[:, 0] < math.inf)
 
-    def ranked(self) -> Tensor:
-        """The best classes, with -1 in place of a masked class and throughout an invalid row."""
-        return self.classes.masked_fill((self.values == -math.inf) | self.invalid[:, None], -1)
+    def hits(self, k: int) -> Tensor:
+        return (self.classes[:, :k] == self.target[:, None]).any(1)
+
+    def lowest(self) -> Tensor:
+        """The lowest finite output of a true class, or 0 if none is negative."""
+        return self.true.nan_to_num(0, 0, 0).min().clamp(max=0).float()
 
     def losses(self, kind: str) -> Tensor:
         loss = 0.0 - self._log_probabilities(self.true[:, None], kind)[:, 0]
@@ -76,7 +74,8 @@ def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scor
     if not (can_read(outputs) and (not_probs == witness).all()):
         not_probs = witness & ~are_probabilities(outputs)
     true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0]
-    return Scores(targets, classes.int(), values, true, spread, not_log_probs, not_probs)
+    unranked = (values == -math.inf) | ~(best < math.inf)[:, None]
+    return Scores(targets, classes.int().masked_fill_(unranked, -1), values, true, spread, not_log_probs, not_probs)
 
 
 def _spread(outputs: Tensor, best: Tensor, best_class: Tensor) -> Tensor:

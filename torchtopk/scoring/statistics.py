@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from .counts import Counts
 from .samples import Samples
 
 Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
@@ -31,11 +33,8 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
     return (centre - half) / scale if hits else 0.0, (centre + half) / scale if hits < count else 1.0
 
 
-def per_class(samples: Samples, ks: Sequence[int], width: int) -> PerClass:
-    target, guess = samples.target.numpy(), samples.classes[:, 0].numpy()
-    support = np.bincount(target, minlength=width)
-    predicted = np.bincount(guess[guess >= 0], minlength=width)
-    hits = {k: np.bincount(target[samples.hits(k).numpy()], minlength=width) for k in {1, *ks}}
+def per_class(counts: Counts, ks: Sequence[int]) -> PerClass:
+    support, predicted, hits = counts.support, counts.predicted, counts.hits
     columns = {f"top{k}": hits[k] / support.clip(min=1) for k in ks} | {
         "precision": hits[1] / predicted.clip(min=1),
         "recall": hits[1] / support.clip(min=1),
@@ -86,22 +85,27 @@ def calibration(samples: Samples, bins: int) -> Calibration:
     return table
 
 
-def relabel(samples: Samples, label_sets: Sequence[Iterable[int]], width: int) -> Samples:
+def relabel(samples: Samples, label_sets: Sequence[Iterable[int] | None], width: int) -> Samples:
     """Give each sample the acceptable label that it ranked best, so that a hit on any of them is a hit."""
     index = samples.index.tolist()
-    if min(index) < 0 or max(index) >= len(label_sets):
+    if min(index) < 0:
+        raise ValueError("cannot match the label sets: these rows could not be traced to their dataset (index -1)")
+    if max(index) >= len(label_sets):
         raise ValueError(
             f"expected a label set for each dataset index from {min(index)} to {max(index)}, got {len(label_sets)} sets"
         )
     rows, targets = [], []
-    for row, (place, ranked) in enumerate(zip(index, samples.classes.tolist(), strict=True)):
-        if accepted := sorted(map(int, label_sets[place])):
-            if accepted[0] < 0 or accepted[-1] >= width:
-                raise ValueError(f"label set {place} is {accepted}, but the classes are 0 to {width - 1}")
-            rows.append(row)
-            targets.append(next((guess for guess in ranked if guess in accepted), accepted[0]))
+    columns = index, samples.target.tolist(), samples.classes.tolist()
+    for row, (place, own_label, ranked) in enumerate(zip(*columns, strict=True)):
+        label_set = label_sets[place]
+        accepted = [own_label] if label_set is None else sorted(map(int, label_set))
+        if not accepted:
+            continue
+        if accepted[0] < 0 or accepted[-1] >= width:
+            raise ValueError(f"label set {place} is {accepted}, but the classes are 0 to {width - 1}")
+        rows.append(row)
+        targets.append(next((guess for guess in ranked if guess in accepted), accepted[0]))
     if not rows:
         raise ValueError("there are no samples to score: every label set is empty")
-    kept = torch.tensor(rows)
-    loss = torch.full((len(rows),), math.nan, dtype=torch.float64)
-    return Samples(samples.index[kept], torch.tensor(targets), loss, samples.classes[kept], samples.probabilities[kept])
+    kept = samples.take(torch.tensor(rows, device="cpu"))
+    return replace(kept, target=torch.tensor(targets, device="cpu"), loss=torch.full_like(kept.loss, math.nan))

@@ -30,6 +30,7 @@ class ClassList:
         self._own = [entry[9:].strip(" \t,_") if id_ else entry for entry, id_ in zip(entries, self._ids, strict=True)]
         if not any(self._ids) and _is_imagenet(self._own):
             self._ids = list(_imagenet())
+        self._has_ids = any(self._ids)
         known = [_imagenet().get(id_ or "", "") for id_ in self._ids]
         self._texts = [[text for text in pair if text] for pair in zip(self._own, known, strict=True)]
         self.names = [
@@ -42,7 +43,7 @@ class ClassList:
 
     def find(self, label: str) -> list[int]:
         """The classes that a label may name: those of the closest kind of match."""
-        if any(self._ids):
+        if self._has_ids:
             if (id_ := WORDNET_ID.search(label)) and (found := self._tables[1].get(id_[0].lower())):
                 return sorted(found)
         elif found := self._tables[0].get(label):  # among ImageNet's, "Cardigan" is no safer than "cardigan"

@@ -1,16 +1,19 @@
 """Reads the text files that people bring: their encoding, their JSON and their separators."""
 
+import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TextIO
 
 MAX_BYTES = 256 << 20
 MAX_NESTING = 32
+_SAMPLE_BYTES = 1 << 20
 Row = tuple[int, list[str]]  # a line number and its cells
 
 
@@ -30,16 +33,36 @@ def whole_number(cell: str) -> int | None:
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    with open_text(path, limit) as file:
+        return file.read()
+
+
+@contextmanager
+def open_text(path: Path, limit: int = MAX_BYTES) -> Iterator[TextIO]:
+    """The file as text, without holding it in memory."""
+    with path.open("rb") as file:
+        raw: IO[bytes] = file if path.is_file() else io.BytesIO(file.read(limit + 1))  # a pipe can be read only once
+        if raw.seek(0, io.SEEK_END) > limit:
+            raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
+        text = io.TextIOWrapper(raw, _encoding_of(raw), errors="replace", newline="")
+        if "\0" in text.read(_SAMPLE_BYTES):
+            raise ValueError(f"{path} is not a text file; from a spreadsheet, save it as CSV")
+        text.seek(0)
+        yield text
+
+
+def _encoding_of(raw: IO[bytes]) -> str:
+    """From the first block that is not ASCII."""
     from bs4 import UnicodeDammit
 
-    with path.open("rb") as file:
-        data = b"" if path.stat().st_size > limit else file.read(limit + 1)  # a pipe or a device states no size
-    if max(path.stat().st_size, len(data)) > limit:
-        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB")
-    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""  # a byte-order mark wins
-    if "\0" in text:
-        raise ValueError(f"{path} is not a text file; from a spreadsheet, save it as CSV")
-    return text
+    raw.seek(0)
+    blocks = iter(lambda: raw.read(_SAMPLE_BYTES) + raw.readline(), b"")
+    sample = next((block for block in blocks if not block.isascii()), b" ")
+    raw.seek(0)
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    found = UnicodeDammit(sample, user_encodings=["utf-8", "cp1252"]).original_encoding
+    return "utf-8-sig" if found in ("utf-8", None) else str(found)
 
 
 def is_json(path: Path, text: str) -> bool:
@@ -73,9 +96,11 @@ def _items(container: list[Any] | dict[str, Any]) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
 
 
-def rows(path: Path, text: str, separator: str) -> Iterator[Row]:
+def rows(path: Path, text: str | TextIO, separator: str) -> Iterator[Row]:
     """The rows that hold anything, with their cells stripped."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(text, newline="") if isinstance(text, str) else text, delimiter=separator, skipinitialspace=True
+    )
     try:
         for cells in reader:
             if any(cells := list(map(str.strip, cells))):

@@ -27,7 +27,7 @@ def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], cou
     rows = samples.index.argsort(stable=True)  # so that a shuffled pass shows the same samples
     confidence = samples.probabilities[rows, 0].nan_to_num(0.0)
     if select == "random":
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed), device="cpu")
     elif select == "unsure":
         order = confidence.argsort(stable=True)
     elif select in ("worst", "mistakes") and isinstance(samples, Samples):
@@ -65,7 +65,7 @@ def picture(dataset: Any, index: int, side: int) -> "Image":
 def _pixels(item: Any, dataset: Any) -> Any:
     if not isinstance(item, Tensor | np.ndarray):
         raise ValueError(f"expected the dataset's items to be images, got {type(item).__name__}")
-    image = torch.as_tensor(item).detach().cpu()
+    image = torch.as_tensor(item, device="cpu").detach()
     if image.ndim == 1 and round(len(image) ** 0.5) ** 2 == len(image):
         image = image.reshape(round(len(image) ** 0.5), -1)
     if image.ndim == 2:
@@ -77,7 +77,8 @@ def _pixels(item: Any, dataset: Any) -> Any:
     if image.dtype != torch.uint8:
         image = image.float().nan_to_num(0, 0, 0)
         for step in reversed(_normalisations(getattr(dataset, "transform", None))):
-            image = image * torch.as_tensor(step.std).view(-1, 1, 1) + torch.as_tensor(step.mean).view(-1, 1, 1)
+            mean, std = (torch.as_tensor(values, device="cpu").view(-1, 1, 1) for values in (step.mean, step.std))
+            image = image * std + mean
         low, high = float(image.min()), float(image.max())
         if low < -0.01 or high > 1.01:  # normalised in some way that we cannot see
             image = (image - low) / max(high - low, 1e-12)

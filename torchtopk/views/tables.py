@@ -14,7 +14,7 @@ def format_about(about: Mapping[str, str]) -> str:
 def format_result(result: Result, about: Mapping[str, str]) -> str:
     """How the figures were obtained, then the figures."""
     rows = [["", "accuracy", "hits", "95% interval"]]
-    rows += [[f"top-{k}", result.percent(k), f"{int(result.hits(k).sum()):,}", result.span(k)] for k in result.k]
+    rows += [[f"top-{k}", result.percent(k), f"{result.count_hits(k):,}", result.span(k)] for k in result.k]
     rows += [["loss", f"{result.loss:.4f}", "", ""]] * (not result.label_sets)
     return f"{format_about(dict(about, scored=result.coverage()))}\n\n{_aligned(rows, 1)}"
 

@@ -4,24 +4,24 @@ Only exact types are trusted: a subclass, an unknown transform or a custom colla
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from .loaders import Loader, is_plain
+from .loaders import Loader
+from .plan import Plan
 
 Fetch = Callable[[Tensor], list[Tensor]]  # indices → the columns of those samples
 _CHUNK_BYTES = 1 << 20  # transformed at a time, to stay in the cache
 
 
-def read(loader: Loader, batches: Sequence[Any]) -> Iterator[list[Tensor]] | None:
-    """The loader's batches for these lists of indices, or None where that cannot be proved."""
-    if not is_plain(loader) or loader.collate_fn is not default_collate or loader.batch_sampler is None:
+def read(loader: Loader, plan: Plan) -> Iterator[list[Tensor]] | None:
+    """The loader's batches for the plan, or None where that cannot be proved."""
+    batches = plan.batches
+    if loader.collate_fn is not default_collate or loader.batch_sampler is None or plan.keys is None:
         return None
     if not batches or not all(map(len, batches)) or (loader.num_workers and loader.worker_init_fn):
         return None
@@ -33,15 +33,16 @@ def read(loader: Loader, batches: Sequence[Any]) -> Iterator[list[Tensor]] | Non
     if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(expected, got, strict=True)):
         return None
     rows = _CHUNK_BYTES // max(1, sum(column[0].nbytes for column in got))
-    return _sliced(fetch, batches, max(1, rows // len(batches[0])))
+    return _sliced(fetch, torch.from_numpy(plan.keys), [len(batch) for batch in batches], rows)
 
 
-def _sliced(fetch: Fetch, batches: Sequence[Any], step: int) -> Iterator[list[Tensor]]:
-    for start in range(0, len(batches), step):
-        chunk = batches[start : start + step]
-        sizes = [len(batch) for batch in chunk]
-        columns = fetch(torch.from_numpy(np.fromiter(chain.from_iterable(chunk), np.int64)))
-        yield from map(list, zip(*(column.split(sizes) for column in columns), strict=True))
+def _sliced(fetch: Fetch, keys: Tensor, sizes: list[int], rows: int) -> Iterator[list[Tensor]]:
+    """Batches of the given sizes, fetched about `rows` samples at a time."""
+    step = max(1, rows // sizes[0])
+    chunks = [sizes[start : start + step] for start in range(0, len(sizes), step)]
+    for chunk, chunk_keys in zip(chunks, keys.split([sum(chunk) for chunk in chunks]), strict=True):
+        columns = [column.split(chunk) for column in fetch(chunk_keys)]
+        yield from map(list, zip(*columns, strict=True))
 
 
 def _fetcher(dataset: Any) -> Fetch | None:

@@ -1,0 +1,52 @@
+"""Follows each row of outputs back to its place in the dataset."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...scoring.column import Column
+from ...scoring.rows import Rows
+from ..batches import labels_in
+from .source import Batch, Numbers
+
+
+class Trace:
+    """Notes which samples went by. The labels are the evidence that the rows came out in that order."""
+
+    def __init__(self, wanted: bool) -> None:
+        self._index = Column()
+        self._labels = Column()
+        self._lost = not wanted
+
+    def following(self, batches: Iterable[Batch]) -> Iterator[Any]:
+        """The data of each batch."""
+        for batch in batches:
+            if not self._lost:
+                self._note(batch)
+            yield batch.data
+
+    def index(self, rows: Rows) -> Numbers | None:
+        """The place of each row, or None if that cannot be told, as where a sample gave a row for each token."""
+        index, labels = self._index.array(), self._labels.array()
+        if self._lost or len(index) != rows.rows:
+            return None
+        scored_labels = rows.scores().target.numpy()
+        return None if _is_reordered(labels[labels != rows.scoring.ignore_index], scored_labels) else index
+
+    def _note(self, batch: Batch) -> None:
+        collated = labels_in(batch.data)
+        labels = collated if batch.labels is None else batch.labels
+        if batch.index is None or (batch.labels is not None and _is_reordered(batch.labels, collated)):
+            self._lost = True
+            return
+        self._index.append(batch.index)
+        if labels is not None:
+            self._labels.append(labels)
+
+
+def _is_reordered(before: Numbers, after: Numbers | None) -> bool:
+    """Whether the same labels are in another order. Other labels are no evidence: they may have been renumbered."""
+    if after is None or np.array_equal(before, after):
+        return False
+    return np.array_equal(np.sort(before), np.sort(after))

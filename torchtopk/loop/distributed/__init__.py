@@ -1,0 +1,1 @@
+"""Shares a pass between processes, and merges what they found."""

@@ -1,0 +1,1 @@
+"""Calls the model, and puts back what that changes."""

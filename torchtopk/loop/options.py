@@ -1,0 +1,60 @@
+"""The options of a pass, checked once."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..scoring.inputs import positive
+from ..scoring.totals import Scoring
+
+Forward = Callable[[Any, Any], tuple[Any, Any]]
+
+_DISTRIBUTED = ("auto", True, False, "replicated", "divided")
+
+
+@dataclass(frozen=True)
+class Options:
+    """`validate` says what each means."""
+
+    k: int | Iterable[int] = (1, 5, 10)
+    forward: Forward | None = None
+    outputs: str = "auto"
+    ignore_index: int = -100
+    device: torch.device | str | None = None
+    autocast: torch.dtype | None = None
+    batch_size: int | None = 64
+    max_batches: int | None = None
+    samples: bool = True
+    distributed: bool | str = "auto"
+    fast: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        _ = self.scoring
+        if self.forward is not None and not callable(self.forward):
+            raise TypeError(f"forward must be a function of (model, batch), got {self.forward!r}")
+        if self.device is not None:
+            _check_device(self.device)
+        if self.autocast not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(f"autocast must be torch.float16, torch.bfloat16 or None, got {self.autocast!r}")
+        if self.batch_size is not None:
+            positive("batch_size", self.batch_size)
+        if self.max_batches is not None:
+            positive("max_batches", self.max_batches)
+        if self.distributed not in _DISTRIBUTED:
+            choices = ", ".join(map(repr, _DISTRIBUTED))
+            raise ValueError(f"distributed must be one of {choices}, got {self.distributed!r}")
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        return Scoring.read(self.k, self.outputs, self.ignore_index)
+
+
+def _check_device(device: torch.device | str) -> None:
+    try:
+        torch.empty(0, device=device)
+    except Exception as error:  # each backend has its own way to say no
+        raise ValueError(f"device must be one that is available, such as 'cpu', got {device!r}") from error

@@ -1,0 +1,83 @@
+"""Totals that keep a row for each sample."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .column import Column
+from .result import Result
+from .samples import Samples
+from .scores import Scores
+from .totals import Scoring, common_width
+
+MAX_SAMPLES = 100_000_000
+_BLOCK_ROWS = 1 << 16  # turned into losses and probabilities at a time
+
+
+def check_size(samples: int) -> None:
+    if samples > MAX_SAMPLES:
+        raise ValueError(
+            f"a pass keeps at most {MAX_SAMPLES:,} samples, got {samples:,}; pass samples=False to keep sums alone"
+        )
+
+
+class Rows:
+    """The Scores of every sample that is not ignored."""
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.rows = 0
+        self.width = 0
+        self._waiting: list[Scores] = []  # on a device, until `to_cpu`
+        self._kept = Column()  # for each row, whether it is in the other columns
+        self._columns = {name: Column() for name in Scores._fields}
+
+    def add(self, scores: Scores, width: int) -> None:
+        check_size(self.rows + len(scores.target))
+        self.rows += len(scores.target)
+        self.width = common_width(self.width, width)
+        self._waiting.append(scores)
+        if scores.target.is_cpu:
+            self.to_cpu()
+
+    def to_cpu(self) -> None:
+        for waiting in self._waiting:
+            scores = waiting.cpu()
+            kept = scores.target.numpy() != self.scoring.ignore_index
+            self._kept.append(kept)
+            for column, values in zip(self._columns.values(), scores, strict=True):
+                column.append(values.numpy() if kept.all() else values.numpy()[kept])
+        self._waiting = []
+
+    def merge(self, other: "Rows") -> None:
+        check_size(self.rows + other.rows)
+        self.rows += other.rows
+        self.width = common_width(self.width, other.width)
+        self._kept.append(other._kept.array())
+        for name, column in self._columns.items():
+            column.append(other._columns[name].array())
+
+    def scores(self) -> Scores:
+        return Scores(*(torch.from_numpy(column.array()) for column in self._columns.values()))
+
+    def result(self, index: Tensor | None = None, **notes: Any) -> Result:
+        scores = self.scores()
+        count = len(scores.target)
+        self.scoring.require_samples(self.rows, count)
+        kind = self.scoring.kind(bool(scores.not_log_probs.any()), bool(scores.not_probs.any()), float(scores.lowest()))
+
+        if index is None:
+            index = torch.arange(self.rows, device="cpu")
+        if count < self.rows:
+            index = index[torch.from_numpy(self._kept.array())]
+        losses = torch.empty(count, dtype=torch.float64, device="cpu")
+        probabilities = torch.empty(scores.values.shape, dtype=torch.float32, device="cpu")
+        for start in range(0, count, _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            block = scores.take(rows)
+            losses[rows] = block._replace(true=block.true.double()).losses(kind)
+            probabilities[rows] = block.probabilities(kind)
+
+        samples = Samples(index, scores.target, losses, scores.classes, probabilities)
+        return Result(samples, self.scoring.k, self.width, kind, ignored=self.rows - count, **notes)
