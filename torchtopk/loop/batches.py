@@ -52,7 +52,7 @@ def copy_batch(batch: Any) -> Any:
 
 
 def to_device(batch: Any, device: torch.device | None) -> Any:
-    if device is None:
+    if device is None or (type(batch) is Tensor and batch.device == device):
         return batch
 
     def move(leaf: Any) -> Any:

@@ -101,7 +101,7 @@ class _Pass:
     def _score(self, source: Source, ranks: Ranks | None = None, content: StreamContent | None = None) -> Outcome:
         info = describe(source.dataset) if self.labelled else DatasetInfo()
         scorer = new_scorer(self.options.scoring, self.options.samples)
-        trace = Trace(wanted=self.options.samples)
+        trace = Trace(self.options)
         with ExitStack() as stack:
             stack.enter_context(explaining_batches(self.data, self.options))
             batches = stack.enter_context(closing(source.batches()))

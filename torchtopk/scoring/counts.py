@@ -23,10 +23,11 @@ class Counts:
     def of(samples: Samples, ks: Iterable[int], width: int) -> "Counts":
         target = samples.target.numpy()
         guess = samples.classes[:, 0].numpy()
+        hits = {k: np.bincount(target, samples.hits(k).numpy(), width).astype(np.int64) for k in {1, *ks}}
         return Counts(
             support=np.bincount(target, minlength=width),
-            predicted=np.bincount(guess[guess >= 0], minlength=width),
-            hits={k: np.bincount(target[samples.hits(k).numpy()], minlength=width) for k in {1, *ks}},
+            predicted=np.bincount(guess + 1, minlength=width + 1)[1:],  # -1 is no class
+            hits=hits,
             loss=float(samples.loss.numpy().sum()),  # NumPy's sum does not depend on the number of threads
             invalid=int(np.isnan(samples.probabilities[:, 0].numpy()).sum()),
         )

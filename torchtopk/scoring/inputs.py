@@ -39,7 +39,7 @@ def read_outputs(outputs: Any, labels: Any) -> Tensor:
     if outputs.ndim == 1 and len(outputs) > 1 and _is_for_one_sample(labels, len(outputs)):
         outputs = outputs[None]  # the model's squeeze() took the batch dimension from a batch of one
     if outputs.ndim == 2 and outputs.shape[1] > 1:
-        return outputs.detach()
+        return outputs.detach() if outputs.requires_grad else outputs
     if outputs.ndim > 2:
         body = (
             "outputs = model(batch[0])  # if the classes are not last: .movedim(1, -1)\n"
@@ -77,10 +77,11 @@ class Labels:
 
     def read(self, labels: Any, rows: int, width: int) -> Tensor:
         """A fresh int64 tensor of `rows` class indices."""
-        labels = labels.detach() if isinstance(labels, Tensor) else _as_tensor(labels, "labels")
+        labels = labels if isinstance(labels, Tensor) else _as_tensor(labels, "labels")
         if labels.shape != (rows,):
             labels = self._flatten(labels, rows, width)
         if labels.is_floating_point():
+            labels = labels.detach()
             whole = labels.isfinite() & (labels == labels.round())
             self._require(whole, labels, "expected whole class indices as labels, got {:g}")
         indices = labels.to(torch.int64, copy=True)

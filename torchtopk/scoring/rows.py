@@ -43,11 +43,12 @@ class Rows:
 
     def to_cpu(self) -> None:
         for waiting in self._waiting:
-            scores = waiting.cpu()
+            scores = waiting if waiting.target.is_cpu else waiting.cpu()
             kept = scores.target.numpy() != self.scoring.ignore_index
             self._kept.append(kept)
+            rows = slice(None) if kept.all() else kept
             for column, values in zip(self._columns.values(), scores, strict=True):
-                column.append(values.numpy() if kept.all() else values.numpy()[kept])
+                column.append(values.numpy()[rows])
         self._waiting = []
 
     def merge(self, other: "Rows") -> None:

@@ -12,6 +12,7 @@ from .totals import Scoring, Totals, common_width
 _WAITING_SCORES = 1 << 20  # small batches wait in a buffer of this size, and are scored together
 _WAITING_ROWS = 4096
 _CHUNK_SCORES = 1 << 23  # a large batch is scored this many at a time, since scoring needs several copies
+_CPU_CHUNK_SCORES = 1 << 26  # where it needs few
 
 Kept = TypeVar("Kept", bound=Totals)
 
@@ -83,7 +84,8 @@ class Scorer(Generic[Kept]):
         assert self._form is not None
         given_as, _ = self._form
         targets = targets.to(outputs.device, non_blocking=outputs.is_cuda)
-        rows = max(1, _CHUNK_SCORES // self._width)
+        needs_no_copy = outputs.is_cpu and outputs.dtype == self._buffer.dtype and outputs.is_contiguous()
+        rows = max(1, (_CPU_CHUNK_SCORES if needs_no_copy else _CHUNK_SCORES) // self._width)
         for start in range(0, outputs.shape[0], rows):
             chunk = outputs[start : start + rows].to(self._buffer.dtype)
             self._totals.add(score(chunk, targets[start : start + rows], self._depth, given_as), self._width)

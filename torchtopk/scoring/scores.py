@@ -52,14 +52,14 @@ class Scores(NamedTuple):
 
     def probabilities(self, kind: str) -> Tensor:
         found = self.values.clamp(min=0) if kind == "probs" else self._log_probabilities(self.values, kind).exp()
-        return found.masked_fill(self.invalid[:, None], math.nan)
+        return found.masked_fill_(self.invalid[:, None], math.nan)
 
     def _log_probabilities(self, values: Tensor, kind: str) -> Tensor:
         if kind == "probs":
             return values.clamp(min=0).log()
         if kind == "log_probs":
             return values
-        return (values - self.values[:, :1] - self.spread[:, None]).masked_fill(values == -math.inf, -math.inf)
+        return (values - self.values[:, :1]).sub_(self.spread[:, None]).masked_fill_(values == -math.inf, -math.inf)
 
 
 def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scores:
@@ -74,8 +74,10 @@ def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scor
     if not (can_read(outputs) and (not_probs == witness).all()):
         not_probs = witness & ~are_probabilities(outputs)
     true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0]
-    unranked = (values == -math.inf) | ~(best < math.inf)[:, None]
-    return Scores(targets, classes.int().masked_fill_(unranked, -1), values, true, spread, not_log_probs, not_probs)
+    classes = classes.int()
+    if not (can_read(outputs) and witness.all() and values[:, -1].min() > -math.inf):
+        classes.masked_fill_((values == -math.inf) | ~(best < math.inf)[:, None], -1)
+    return Scores(targets, classes, values, true, spread, not_log_probs, not_probs)
 
 
 def _spread(outputs: Tensor, best: Tensor, best_class: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Reads a prediction CSV back into a Result."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
@@ -41,8 +41,8 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
         depth += 1
     ranks = range(1, depth + 1)
     whole_cells = itemgetter(*(column[name] for name in ("index", "true_index", "num_classes")))
-    class_columns = [column[f"index_{rank}"] for rank in ranks]
-    probability_columns = [column[f"probability_{rank}"] for rank in ranks]
+    class_cells = _cells_at([column[f"index_{rank}"] for rank in ranks])
+    real_cells = itemgetter(column["loss"], *(column[f"probability_{rank}"] for rank in ranks))
 
     index, target, loss, classes, probabilities = array("q"), array("q"), array("d"), array("i"), array("f")
     paths: list[str] = []
@@ -52,9 +52,10 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
             place, true, num_classes = map(int, whole_cells(cells))
             index.append(place)
             target.append(true)
-            loss.append(_real(cells[column["loss"]]))
-            classes.extend([int(cells[at]) for at in class_columns])
-            probabilities.extend([_real(cells[at]) for at in probability_columns])
+            classes.extend(map(int, class_cells(cells)))
+            own_loss, *chances = _reals(real_cells(cells))
+            loss.append(own_loss)
+            probabilities.fromlist(chances)
             paths.append(cells[column["path"]].removeprefix("'"))
             has_loss = has_loss or bool(cells[column["loss"]])
             kind = cells[column["outputs"]]
@@ -82,6 +83,13 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
     )
 
 
-def _real(cell: str) -> float:
-    """A spreadsheet may have saved it with a decimal comma."""
-    return float(cell.replace(",", ".") or "nan")
+def _cells_at(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
+    """`itemgetter` alone gives no tuple for one column."""
+    return itemgetter(*columns) if len(columns) > 1 else itemgetter(slice(columns[0], columns[0] + 1))
+
+
+def _reals(cells: Sequence[str]) -> list[float]:
+    try:
+        return list(map(float, cells))
+    except ValueError:  # an empty cell, or a spreadsheet's decimal comma
+        return [float(cell.replace(",", ".") or "nan") for cell in cells]

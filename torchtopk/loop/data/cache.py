@@ -89,7 +89,7 @@ class _Cached:
 
 def _replay(stored: _Stored) -> Batches:
     for batch in stored.batches:
-        yield replace(batch, data=copy_batch(batch.data))
+        yield Batch(copy_batch(batch.data), batch.index, batch.labels)
     if stored.rest is not None:
         yield from stored.rest.batches()
 

@@ -8,16 +8,18 @@ import numpy as np
 from ...scoring.column import Column
 from ...scoring.rows import Rows
 from ..batches import labels_in
+from ..options import Options
 from .source import Batch, Numbers
 
 
 class Trace:
     """Notes which samples went by. The labels are the evidence that the rows came out in that order."""
 
-    def __init__(self, wanted: bool) -> None:
-        self._index = Column()
+    def __init__(self, options: Options) -> None:
+        self._has_forward = options.forward is not None
+        self._index: list[Numbers] = []  # views of the plan
         self._labels = Column()
-        self._lost = not wanted
+        self._lost = not options.samples
 
     def following(self, batches: Iterable[Batch]) -> Iterator[Any]:
         """The data of each batch."""
@@ -28,14 +30,15 @@ class Trace:
 
     def index(self, rows: Rows) -> Numbers | None:
         """The place of each row, or None if that cannot be told, as where a sample gave a row for each token."""
-        index, labels = self._index.array(), self._labels.array()
-        if self._lost or len(index) != rows.rows:
+        if self._lost or not rows.rows or sum(map(len, self._index)) != rows.rows:
             return None
+        index, labels = np.concatenate(self._index), self._labels.array()
         scored_labels = rows.scores().target.numpy()
         return None if _is_reordered(labels[labels != rows.scoring.ignore_index], scored_labels) else index
 
     def _note(self, batch: Batch) -> None:
-        collated = labels_in(batch.data)
+        may_reorder = self._has_forward or batch.labels is not None
+        collated = labels_in(batch.data) if may_reorder else None
         labels = collated if batch.labels is None else batch.labels
         if batch.index is None or (batch.labels is not None and _is_reordered(batch.labels, collated)):
             self._lost = True

@@ -23,9 +23,13 @@ def protect_buffers(modules: Sequence[nn.Module], undo: ExitStack) -> None:
 
 
 def _own_buffers(module: nn.Module) -> dict[str, Tensor]:
-    named = module.named_buffers(recurse=False, remove_duplicate=False)
+    buffers = {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
     # Assigning a Parameter would turn the buffer into one.
-    return {name: buffer for name, buffer in named if not is_lazy(buffer) and not isinstance(buffer, nn.Parameter)}
+    return {name: buffer for name, buffer in buffers.items() if not is_lazy(buffer) and not _is_weight(buffer)}
+
+
+def _is_weight(buffer: Tensor) -> bool:
+    return issubclass(type(buffer), nn.Parameter)
 
 
 def _is_statistic(name: str, buffer: Tensor) -> bool:
@@ -39,8 +43,7 @@ def _save_values(module: nn.Module, buffers: dict[str, Tensor], undo: ExitStack)
     def write_back() -> None:
         for (name, buffer), values in zip(buffers.items(), saved, strict=True):
             buffer.data.copy_(values)  # through `data`, which autograd does not watch
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
+            module._buffers[name] = buffer
 
     undo.callback(write_back)
 

@@ -24,7 +24,7 @@ def isolated(work: Callable[[], T], model: nn.Module, device: torch.device | Non
         preserve_randomness([*modules, *holders], device, undo)
         _leave_autograd(undo)
         if not any(map(is_fsdp1, modules)):  # it would take a missing gradient for one that was set to zero
-            _set_gradients_aside(model, undo)
+            _set_gradients_aside(modules, undo)
         for module in modules:
             _quieten_wrapper(module, undo)
         protect_buffers(modules, undo)
@@ -41,9 +41,10 @@ def _leave_autograd(undo: ExitStack) -> None:
     torch.set_autocast_cache_enabled(False)
 
 
-def _set_gradients_aside(model: nn.Module, undo: ExitStack) -> None:
+def _set_gradients_aside(modules: list[nn.Module], undo: ExitStack) -> None:
     """A forward may call `backward()`, as adversarial evaluation does."""
-    gradients = [(weight, weight.grad) for weight in model.parameters() if weight.is_leaf]
+    weights = (weight for module in modules for weight in module._parameters.values())
+    gradients = [(weight, weight.grad) for weight in weights if weight is not None and weight.is_leaf]
 
     def put_back() -> None:
         for weight, gradient in gradients:
