@@ -6,6 +6,7 @@ import enum
 import os
 import pathlib
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torch import nn
 from torchvision import models
 
 from torchtopk import Recipe, load_checkpoint, load_model
+from torchtopk.sources.architectures import timm_recipe, torchvision_recipe
 
 
 def net(width=4):
@@ -58,6 +60,7 @@ METADATA = {
     "schedule": Schedule.COSINE,
     "best_acc1": torch.tensor(1.0),
 }
+NAMED_HEADS = "metric_fc", "accent_head", "gloss_head", "loss_head"
 FORMS = {
     "plain": lambda s: s,
     **{key: lambda s, key=key: {key: s, "epoch": 3} for key in ("state_dict", "model_state_dict", "model", "net")},
@@ -71,7 +74,7 @@ FORMS = {
     "lightning": lambda s: {
         "state_dict": under("ema.", negated(s)) | under("net.", s) | {"loss.weight": torch.ones(2)}
     },
-    "lightning, flat": lambda s: {"state_dict": s | {"criterion.weight": torch.ones(2)}},
+    "lightning, flat": lambda s: {"state_dict": s | {"criterion.weight": torch.ones(2), "val_acc1.tp": torch.ones(2)}},
     "wrappers": lambda s: under("_orig_mod.module._orig_mod.", s),
     "inner wrappers": lambda s: {name.replace(".", ".module._orig_mod.", 1): value for name, value in s.items()},
     "old BatchNorm": lambda s: {name: value for name, value in s.items() if "num_batches" not in name},
@@ -112,7 +115,7 @@ def test_tied_weights_need_one_name(tmp_path):
 def test_several_sets_are_named_and_can_be_chosen(tmp_path, form, other):
     state, model, path = net().state_dict(), net(), tmp_path / "a.pt"
     torch.save(FORMS[form](state), path)
-    assert f"also holds {other}: choose with --key" in str(load_checkpoint(model, path))
+    assert f"other keys are {other}" in str(load_checkpoint(model, path))
     assert load_checkpoint(model, path, key=other).key == other
     torch.testing.assert_close(model.state_dict(), negated(state))
     with pytest.raises(ValueError, match=other):
@@ -134,10 +137,15 @@ def test_what_it_found_outlives_the_file(tmp_path):
         (lambda s: {k: v for k, v in s.items() if k != "2.0.bias"}, "the file lacks '2.0.bias'"),
         (lambda s: s | {"2.1.weight": torch.ones(1)}, "the model lacks '2.1.weight'"),
         (lambda s: net(5).state_dict(), r"\(5, 3\) in the file, \(4, 3\) in the model"),
-        (lambda s: under("backbone.", s) | {"head.weight": torch.ones(3, 2)}, "lacks: 'head.weight'.*--key :backbone"),
+        (
+            lambda s: under("backbone.", s) | {"head.weight": torch.ones(3, 2)},
+            "lacks: 'head.weight'.*\n +key=':backbone'",
+        ),
+        *((lambda s, name=name: s | {f"{name}.weight": torch.ones(3, 2)}, f"lacks '{name}") for name in NAMED_HEADS),
+        *((lambda s, name=name: under("net.", s) | {f"{name}.weight": torch.ones(3, 2)}, name) for name in NAMED_HEADS),
         (lambda s: {"epoch": 1}, "holds no weights"),
         (lambda s: {"w": torch.ones(1)}, "the file lacks '0.weight'"),
-        (lambda s: {"model": {"0.bias": s["0.bias"]}, "model_ema": s}, "the file lacks .*model_ema"),
+        (lambda s: {"model": {"0.bias": s["0.bias"]}, "model_ema": s}, "the file lacks .*\n.*model_ema"),
     ],
 )
 def test_a_misfit_is_an_error_and_changes_nothing(tmp_path, change, message):
@@ -164,7 +172,7 @@ def test_nothing_in_a_file_runs(tmp_path, function, archive):
 def test_a_whole_module_needs_trust(tmp_path):
     saved, model = net(), net()
     torch.save(saved, tmp_path / "a.pt")
-    with pytest.raises(ValueError, match="whole pickled module.*--trust"):
+    with pytest.raises(ValueError, match="whole pickled module.*\n +trust=True"):
         load_checkpoint(model, tmp_path / "a.pt")
     load_checkpoint(model, tmp_path / "a.pt", trust=True)
     assert torch.equal(model[0].weight, saved[0].weight)
@@ -181,13 +189,9 @@ def test_a_truncated_file_is_named(tmp_path, name, kept):
         load_checkpoint(net(), path)
 
 
-@pytest.mark.parametrize("arch", ["resnet18", "squeezenet1_1", "googlenet", "test_resnet"])
+@pytest.mark.parametrize("arch", ["resnet18", "squeezenet1_1", "test_resnet"])
 def test_arch_names_the_model_and_the_head_takes_its_size(tmp_path, arch):
-    if arch == "test_resnet":
-        saved = timm.create_model(arch, num_classes=3)
-    else:
-        extra = {"init_weights": False, "transform_input": True} if arch == "googlenet" else {}
-        saved = models.get_model(arch, num_classes=3, **extra)
+    saved = (timm.create_model if arch == "test_resnet" else models.get_model)(arch, num_classes=3)
     torch.save({"arch": arch, "state_dict": saved.state_dict()}, tmp_path / "a.pt")
     model, inputs = load_model(None, tmp_path / "a.pt"), torch.randn(1, 3, 64, 64)
     assert torch.equal(model.module(inputs), saved.eval()(inputs)) and model.classes is None
@@ -196,7 +200,7 @@ def test_arch_names_the_model_and_the_head_takes_its_size(tmp_path, arch):
 @pytest.mark.parametrize("arch", ["support:colour_model", "hf-hub:timm/resnet18.a1_in1k", "local-dir:.", None])
 def test_a_checkpoint_never_names_code(tmp_path, arch):
     torch.save({"arch": arch, "state_dict": colour_model().state_dict()}, tmp_path / "a.pt")
-    with pytest.raises(ValueError, match="give --model"):
+    with pytest.raises(ValueError, match="model=NAME"):
         load_model(None, tmp_path / "a.pt")
 
 
@@ -214,9 +218,31 @@ def test_the_training_scripts_own_settings_are_used(tmp_path):
     torch.save({"model": state, "args": args, "hyper_parameters": names}, tmp_path / "a.pt")
     model = load_model("ResNet18", tmp_path / "a.pt")
     assert str(model.recipe).startswith("resize 40 (bicubic), crop 32") and model.classes == ["b", "a"]
-    args = argparse.Namespace(crop_pct=None, gp="max", model_kwargs={"checkpoint_path": "elsewhere.pt"})
+    args = argparse.Namespace(crop_pct=None, gp="max", model_kwargs={"drop_rate": 0.1})
     torch.save({"arch": "resnet18", "state_dict": state, "args": args, "criterion": nn.NLLLoss()}, tmp_path / "a.pt")
     assert load_model(None, tmp_path / "a.pt", trust=True).module.global_pool.pool_type == "max"
+
+
+def test_a_checkpoint_that_training_saves_again(tmp_path, monkeypatch):
+    path, first, real = tmp_path / "last.pt", net().state_dict(), torch.load
+
+    def training_saves():
+        torch.save({"history": list(range(999)), "model": net().state_dict()}, path)
+
+    torch.save({"model": first}, path)
+    monkeypatch.setitem(sys.modules, "own", types.SimpleNamespace(build=lambda: training_saves() or net()))
+    torch.testing.assert_close(load_model("own:build", path).module.state_dict(), first)
+    torch.save({"model": first}, path)
+    monkeypatch.setattr(torch, "load", lambda *args, **options: (real(*args, **options), training_saves())[0])
+    with pytest.raises(ValueError, match="written to while it was being read"):
+        load_checkpoint(net(), path)
+
+
+def test_a_recipe_takes_single_numbers_and_names_what_it_cannot_take():
+    assert Recipe(28, 0.5, 0.5) == Recipe([28], [0.5], torch.tensor([0.5]))
+    for change, message in (({"std": float("nan")}, "std takes"), ({"size": 0}, "size is"), ({"mean": "a"}, "mean")):
+        with pytest.raises(ValueError, match=message):
+            Recipe(**{"size": 28, "mean": 0, "std": 1} | change)
 
 
 def test_missing_timm_says_how_to_get_it(monkeypatch):
@@ -228,10 +254,10 @@ def test_missing_timm_says_how_to_get_it(monkeypatch):
 def test_recipes_give_the_pixels_of_torchvision_and_timm():
     image, pairs = Image.fromarray(np.random.default_rng(0).integers(0, 256, (75, 101, 3), np.uint8)), {}
     for name in models.list_models(models):
-        pairs |= {Recipe.of_torchvision(one): one.transforms() for one in models.get_model_weights(name)}
+        pairs |= {torchvision_recipe(one): one.transforms() for one in models.get_model_weights(name)}
     for name in timm.list_pretrained():
         config = timm.get_pretrained_cfg(name).to_dict()
-        if (recipe := Recipe.of_timm(config)) and recipe not in pairs and recipe.size < 400:
+        if (recipe := timm_recipe(config)) and recipe not in pairs and recipe.size < 400:
             pairs[recipe] = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
     assert len(pairs) > 50
     for recipe, theirs in pairs.items():

@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import torch
 from support import SAMPLE, colour_model, run_python, save_images, torchrun
 
-from torchtopk import Recipe
+from torchtopk import Recipe, read_predictions
 
 FACTORIES = """
 import pathlib, time, torch
@@ -138,8 +139,8 @@ def test_real_labels(command, tmp_path):
         "flat", ["red_val_00000001.png", "blue_val_00000002.png", "green_val_00000003.png", "red_val_00000004.png"]
     )
     (tmp_path / "real.json").write_text("[[2, 0], [], [2], [1]]")
-    options = ["--data", "flat", "--labels", "real.json", "--predictions", "p.csv", "--report", "r.html"]
-    found = figures(command, *EVAL, *options)
+    options = [*RECIPE, "--data", "flat", "--labels", "real.json", "--predictions", "p.csv", "--report", "r.html"]
+    found = figures(command, *EVAL[:4], *options)
     assert (found["count"], found["ignored"], found["accuracy"]["1"], found["loss"]) == (3, 1, 2 / 3, None)
     assert figures(command, "compare", "p.csv", "p.csv")["a"] == 2 / 3
 
@@ -174,16 +175,16 @@ def test_compare(command, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (EVAL[:6], "Give --size, --mean, --std"),
-        ([*EVAL, "--grey"], "check --size and --grey"),
+        (EVAL[:6], "--size SIZE --mean MEAN --std STD"),
+        ([*EVAL, "--grey"], "whether it is grey"),
         ([*EVAL, "--crop", 224], "fraction"),
         ([*EVAL, "--transform", "own.py:plain"], "cannot go with --size"),
-        ([*EVAL, "--data", "nowhere"], "nowhere does not exist"),
-        ([*EVAL, "--data", "own.py:loader"], "takes no `transform`"),
+        ([*EVAL[:4], *RECIPE, "--data", "nowhere"], "nowhere does not exist"),
+        ([*EVAL[:4], *RECIPE, "--data", "own.py:loader"], "takes no `transform`"),
         ([*EVAL[:4], "--data", "own.py:batched"], "not in the model's order"),
-        ([*EVAL, "--data", "cifar10"], "needs --root"),
-        ([*EVAL, "--data", "CIFAR-10", "--root", "."], "no complete CIFAR10"),
-        ([*EVAL, "--data", "fashion-mnist", "--root", SAMPLE], "match none"),
+        ([*EVAL[:4], *RECIPE, "--data", "cifar10"], "needs --root"),
+        ([*EVAL[:4], *RECIPE, "--data", "CIFAR-10", "--root", "."], "no complete CIFAR10"),
+        ([*EVAL[:4], *RECIPE, "--data", "fashion-mnist", "--root", SAMPLE], "match none"),
         ([*EVAL, "--model", "resnet81"], "Did you mean resnet18"),
         ([*EVAL, "--model", "timm/nothing"], "timm has no model"),
         ([*EVAL, "--model", "resnet18"], "does not fit the model"),
@@ -193,8 +194,10 @@ def test_compare(command, tmp_path):
         ([*EVAL, "--device", "cuda:99"], "not available"),
         ([*EVAL, "--labels", "none.csv"], "none.csv: No such file"),
         (["eval", "none.pt", *EVAL[2:]], "none.pt: No such file"),
-        (["eval", "--data", "val"], "name a model"),
+        (["eval", "--data", "val"], "--model NAME"),
         (["eval", "none.pt", "--data", "val", "--report", "no/r.html"], "the folder no does not exist"),
+        ([*EVAL, "--std", "nan"], "std takes one number or three"),
+        ([*EVAL, "--json", "own.py"], "would overwrite own.py"),
         ([*EVAL, "--json", "val"], "it is a folder"),
         ([*EVAL, "--json", "good.pt"], "would overwrite"),
         (["eval", "--json", "bad.pt", *EVAL[1:]], "would overwrite bad.pt"),
@@ -278,3 +281,40 @@ def test_output_in_an_encoding_that_lacks_a_letter(tmp_path):
     arguments = "predict", "new", *MODEL, "--checkpoint", "good.pt", *RECIPE
     done = run_python("-m", "torchtopk", *arguments, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert done.returncode == 0 and r"red_\u732b.png" in done.stdout, done.stderr
+
+
+def test_a_damaged_checkpoint_does_not_lose_the_others(command, tmp_path):
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "good.pt").read_bytes()[:500])
+    status, out, err = command("eval", "bad.pt", "good.pt", "cut.pt", *EVAL[2:], "--json", "r.json")
+    assert status == 1 and "1  good.pt" in out and "2  bad.pt" in out and "cut.pt is truncated" in err
+    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == 2
+
+
+def test_two_sets_are_both_scored(command):
+    save_images("test", ["blue/0.png"])
+    results = figures(command, *EVAL, "--data", "test")["results"]
+    assert [(one["data"], one["accuracy"]["1"]) for one in results] == [("val", 6 / 7), ("test", 1)]
+
+
+def test_escapes_in_a_files_name_are_shown_as_text(command, tmp_path):
+    (tmp_path / "val/red/x\x1b[2J.png").write_text("no image")
+    _, _, err = command(*EVAL)
+    assert "\x1b" not in err and r"x\x1b[2J.png" in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a file name that is not UTF-8")
+def test_a_prediction_file_reads_back_whatever_its_paths_and_numbers(command, tmp_path):
+    save_images("val", [os.fsdecode(b"red/caf\xe9.png")])
+    command(*EVAL, "--predictions", "p.csv")
+    (tmp_path / "q.csv").write_text(re.sub(r"(?m)(^|,)(\d),", r"\1\2.0,", (tmp_path / "p.csv").read_text("utf-8-sig")))
+    result = read_predictions("q.csv")
+    assert all(os.path.exists(f"val/{path}") for path in result.paths.values()) and result.accuracy[1] == 7 / 8
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+def test_sigterm_during_a_write_leaves_nothing(tmp_path):
+    code = (
+        "import signal, torchtopk.files as files\nwith files.replacing('r.json'): signal.raise_signal(signal.SIGTERM)"
+    )
+    assert run_python("-c", code).returncode == -signal.SIGTERM
+    assert not list(tmp_path.glob(".*.part")) and not (tmp_path / "r.json").exists()

@@ -55,7 +55,8 @@ def make_files(names, folder):
             transforms.ToPILImage()(names["dataset"][index][0]).save(path)
     (folder / "labels.csv").write_text("file,label\n0.png,boot\n1.png,pullover\n2.png,trouser\n")
     for name in ("best.pt", "last.pt"):
-        torch.save({"model": models.resnet18(num_classes=3).state_dict(), "classes": classes}, name)
+        weights, recipe = models.resnet18(num_classes=3).state_dict(), torchtopk.Recipe(32, 0.5, 0.5)
+        torch.save({"model": weights, "classes": classes, "preprocessing": recipe.to_dict()}, name)
     torch.save({"model": names["model"].state_dict(), "classes": classes + list("abcdefg")}, "own.pt")
 
 

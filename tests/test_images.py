@@ -58,7 +58,7 @@ def test_wordnet_ids_take_their_place_among_the_thousand(tmp_path, classes):
 
 def test_numbered_folders_are_indices_unless_a_list_says_otherwise(tmp_path):
     save_images(tmp_path, ["0/a.png", "10/a.png", "2/a.png"])
-    assert ImageSet(tmp_path).targets == ImageSet(tmp_path, classes=IMAGENET).targets == [0, 10, 2]
+    assert ImageSet(tmp_path, class_order="index").targets == ImageSet(tmp_path, classes=IMAGENET).targets == [0, 10, 2]
     assert ImageSet(tmp_path, classes=["0", "10", "2"]).targets == [0, 1, 2]
     for classes in (["a", "b", "c"], [str(number) for number in range(1, 20)]):
         with pytest.raises(ValueError, match="match none"):
@@ -80,12 +80,12 @@ def test_labels_in_file_names(tmp_path):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["0001.jpg"], "--labels"),
-        (["ILSVRC2012_val_00000001.JPEG"], "--labels"),
+        (["0001.jpg"], "labels=FILE"),
+        (["ILSVRC2012_val_00000001.JPEG"], "labels=FILE"),
         (["crane/a.jpg"], "ambiguous.*134.*517"),
         (["maillot/a.jpg"], "ambiguous"),
         (["Cardigan/a.jpg"], "ambiguous"),
-        (["burito/a.jpg"], "'burito' meant to be 'burrito'"),
+        (["burito/a.jpg"], "'burito' is meant to be 'burrito'"),
         (["tench/a.jpg", "b.jpg"], "outside its class folders.*b.jpg"),
         ([], "no images"),
     ],
@@ -115,6 +115,31 @@ def test_a_reordered_list_of_imagenet_names_is_followed(tmp_path):
 def test_every_kind_of_image_opens_as_rgb(tmp_path, mode, fill, kind, expected):
     Image.new(mode, (8, 8), fill).save(tmp_path / "a.JpEg", kind)
     assert np.allclose(np.array(ImageFiles(tmp_path)[0]), expected, atol=2)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 1), ("i4", 255), ("u2", 65535)])
+def test_deep_images_whose_range_is_plain(tmp_path, dtype, white):
+    Image.fromarray((np.linspace(0, 1, 256).reshape(16, 16) * white).round(4).astype(dtype)).save(tmp_path / "a.tif")
+    assert np.array_equal(np.array(ImageFiles(tmp_path)[0])[..., 0].ravel(), np.arange(256))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("f4", 9), ("i4", 70_000), ("u2", 4095)])
+def test_other_deep_images_need_their_range(tmp_path, dtype, white):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(np.array([[0, white]], dtype)).save(tmp_path / "a/a.tif")
+    with pytest.raises(ValueError, match=rf"value_range=\(0(.0)?, {white}"):
+        ImageSet(tmp_path, skip_broken=True)
+    assert np.array(ImageFiles(tmp_path, value_range=(0, white))[0])[0, :, 0].tolist() == [0, 255]
+
+
+def test_folders_of_an_id_and_a_name(tmp_path):
+    root = save_images(tmp_path, ["n02085620-Chihuahua/a.jpg", "n02085782-Japanese_spaniel/a.jpg"])
+    assert ImageSet(root, classes=["Japanese spaniel", "chihuahua"]).targets == [1, 0]
+
+
+def test_an_image_set_without_a_transform_says_so(tmp_path):
+    with pytest.raises(TypeError, match="give it a transform"):
+        validate(colour_model(), ImageSet(save_images(tmp_path, ["a/a.png"])))
 
 
 def test_a_broken_file_is_an_error_or_is_skipped_and_counted(tmp_path):

@@ -5,16 +5,22 @@ import io
 import json
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import save_images
+from support import COLOURS, colour_model, save_images
+from torchvision.transforms import ToTensor
 
-from torchtopk import ImageSet
+from torchtopk import ImageSet, validate
+from torchtopk.sources import labels
 from torchtopk.sources.classes import imagenet_lines, read_classes
-from torchtopk.sources.labels import read_labels
 
 IMAGES = ["001.JPEG", "002.JPEG", "my café.JPEG"]
 TARGETS = [235, 965, 0]
+
+
+def read_labels(path, images, column):
+    return labels.read_labels(path, path.parent, images, column).labels
 
 
 @pytest.fixture
@@ -41,6 +47,17 @@ def targets(tmp_path):
         ",photo,animal\n0,001.JPEG,235\n1,002.JPEG,965\n2,my café.JPEG,0\n",
         "sep=;\nMy labels;;\n;;\nFile;Label;Note\n001;235;x\n\n002;965;\n002;965;again\nmy café;0;\n;;\n",
         '{"001.JPEG": "German shepherd", "002.JPEG": "n07880968", "my café": "tench"}',
+        "filename, tench, burrito, German shepherd\n001.JPEG, 0, 0, 1\n002.JPEG, 0, 1, 0\nmy café.JPEG, 1, 0, 0",
+        '{"German shepherd": ["001"], "burrito": ["002"], "tench": ["my café"]}',
+        '{"file_name": "001.JPEG", "label": 235}\n{"file_name": "002.JPEG", "label": 965}\n'
+        '{"file_name": "my café.JPEG", "label": 0}\n',
+        '{"labels": [["001.JPEG", 235], ["002.JPEG", 965], ["my café.JPEG", 0]]}',
+        "{'001': 235, '002': 965, 'my café': 0}",
+        '{"images": [{"id": 7, "file_name": "001.JPEG"}, {"id": 8, "file_name": "002.JPEG"},'
+        ' {"id": 9, "file_name": "my café.JPEG"}], "categories": [{"id": 1, "name": "burrito"},'
+        ' {"id": 2, "name": "tench"}, {"id": 3, "name": "German shepherd"}], "annotations": ['
+        '{"image_id": 7, "category_id": 3}, {"image_id": 8, "category_id": 1}, {"image_id": 9, "category_id": 2}]}',
+        "path,label\n" + "train/001.JPEG,7\n" * 2000 + "val/001.JPEG,235\nval/002.JPEG,965\nval/my café.JPEG,0",
     ],
 )
 def test_label_files(targets, text):
@@ -50,21 +67,21 @@ def test_label_files(targets, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("001,235\n002,965\n", "images without a label: 'my café.JPEG'"),
-        ("001,235\n002,\nmy café,0", "images without a label: '002.JPEG'"),
-        ("001,235\n002,965\nmy café,0\n009,1", "labels without an image: '009'"),
-        ("009,1\n001,235\n002,965\nmy café,0", "labels without an image: '009'"),
-        ("009.JPEG,goldfish\n001,235\n002,965\nmy café,0", "labels without an image: '009.JPEG'"),
+        ("001,235\n002,965\n009,1", "labels without an image: '009'; images without a label: 'my café.JPEG'"),
+        ("009,1\n001,235\n002,965", "labels without an image: '009'"),
+        ("009.JPEG,goldfish\n001,235\n002,965", "labels without an image: '009.JPEG'"),
+        ("file,a,b\n001,1,0\n002,0,1\nmy café,1,1", "not one 1 in them: 'my café: 2'"),
+        ("001,235\n002,\nmy café,0", "empty label: '002.JPEG'"),
         ("001,235\n002,965\nmy café,0\n001,7", "conflicting rows: '001: 235 / 7'"),
         ('{"001": 1, "001": 2}', "conflicting values"),
-        ("id,label,class\n001,1,2\n002,1,2\nmy café,1,2", "Choose among 'label', 'class'"),
-        ("001,1,2\n002,1,2\nmy café,1,2", "Choose among 2, 3"),
-        ("001,235\n002,965\nmy café,1000", "match none.*'1000'"),
+        ("id,label,class\n001,1,2\n002,1,2\nmy café,1,2", "label_column='label'.*\n.*label_column='class'"),
+        ("001,1,2\n002,1,2\nmy café,1,2", "label_column=2.*\n.*label_column=3"),
+        ("001,235\n002,965\nmy café,1001", "match none.*'1001'"),
         ("001,235\n002,n/a\nmy café,0", r"1 of 3 labels match none .*\): 'n/a'"),
         ("id,label\n001,tench, Tinca tinca\n002,1\nmy café,0", "more cells than the header"),
         ("490\n361\n171\n", "devkit.*LOC_val_solution.csv"),
-        ("a.jpg,7\nb.jpg,8", "none of the first names an image"),
-        ("", "none of the first"),
+        ("a.jpg,7\nb.jpg,8", r"none names an image.*\n\n +file,label\n.*\n\n.*labels=\{path: label\}"),
+        ("", "none names an image"),
         ("PK\x03\x04\x00\x00\x08", "not a text file"),
         ("[[" * 100_000, "nested"),
         ("[[" * 20 + "]]" * 20, "nested"),
@@ -79,6 +96,41 @@ def test_faults_in_label_files_are_shown(targets, text, message):
 @pytest.mark.parametrize("column", ["Second", 3, "3"])
 def test_the_label_column_can_be_chosen(targets, column):
     assert targets("id,first,second\n001,1,235\n002,1,965\nmy café,1,0", label_column=column) == TARGETS
+
+
+def test_the_file_chooses_the_images(tmp_path):
+    root = save_images(tmp_path / "all", ["blue/1.png", "blue/2.png", "green/3.png", "red/4.png"])
+    for text in ("blue/1\nred/4\n", "id,label\n1,blue\n4,red"):
+        (tmp_path / "test.txt").write_text(text)
+        images = ImageSet(root, labels=tmp_path / "test.txt", classes=list(COLOURS), transform=ToTensor())
+        assert (images.targets, images.unlisted) == ([0, 2], ["blue/2.png", "green/3.png"])
+        assert "2 samples, 2 left out" in str(validate(colour_model(), images))
+
+
+def test_one_file_for_train_and_val_keeps_its_header_and_all_its_classes(tmp_path):
+    (tmp_path / "l.csv").write_text("path,noisy,is_valid\ntrain/a.png,ant,False\nval/b.png,bee,True")
+    images = ImageSet(save_images(tmp_path / "val", ["b.png"]), labels=tmp_path / "l.csv", label_column="noisy")
+    assert (images.targets, images.classes, images.absent) == ([1], ["ant", "bee"], 1)
+
+
+def test_labels_from_python(tmp_path):
+    root = save_images(tmp_path, ["a/x.png", "y.png"])
+    assert ImageSet(root, labels={root / "a/x.png": "dog", "y": "cat"}).targets == [1, 0]
+    assert ImageSet(root, labels={"a/x.png": torch.tensor(1), "y.png": 0}).targets == [1, 0]
+
+
+def test_numbers_from_one(tmp_path):
+    root = save_images(tmp_path / "val", [f"{number}.png" for number in "ab"])
+    assert ImageSet(root, labels={"a": 1, "b": 12}, num_classes=12).targets == [0, 11]
+    assert ImageSet(root, labels={"a": 1, "b": 3}, classes=["x", "y", "z"]).targets == [0, 2]
+    assert ImageSet(root, labels={"a": 1, "b": 2}, classes={1: "x", 2: "y", 3: "z"}).targets == [0, 1]
+
+
+def test_the_order_of_one_hot_columns_is_one_reading(tmp_path):
+    (tmp_path / "labels.csv").write_text("image,MEL,BCC\nx,1.0,0.0\ny,0.0,1.0")
+    with pytest.raises(ValueError, match="class_order='index'.*'MEL' is 0"):
+        ImageSet(save_images(tmp_path, ["x.png", "y.png"]))
+    assert ImageSet(tmp_path, class_order="index").targets == [0, 1]
 
 
 def test_tiny_imagenet_is_found_from_either_folder(tmp_path):
@@ -125,6 +177,10 @@ def test_real_labels_go_by_the_number_in_the_name(tmp_path):
         '{"1": "tench", "0": "goldfish"}',
         '{"0": ["n01443537", "goldfish"], "1": ["n01440764", "tench"]}',
         '{"tench": 1, "goldfish": 0}',
+        "{0: 'goldfish, Carassius auratus',\n 1: 'tench, Tinca tinca'}",
+        "1 goldfish\n2 tench",
+        "/t/tench 1\n/g/goldfish 0",
+        '{"2": "tench", "1": "goldfish"}',
         '{"model_type": "resnet", "id2label": {"0": "goldfish", "1": "tench, Tinca tinca"}}',
     ],
 )
@@ -137,7 +193,7 @@ def test_class_lists(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [("", "no class names"), ('{"0": "a", "2": "b"}', "none has 1"), ('{"a": 0, "b": 0}', "none has 1"),
-     ("1,a\n2,b", "none has 0"), ('["a", null]', "None"), ('{"a": "b"}', "id2label"), ('["a",', "not valid JSON")],
+     ("1,a\n3,b", "none has 2"), ('["a", null]', "None"), ('{"a": "b"}', "id2label"), ('["a",', "not valid JSON")],
 )  # fmt: skip
 def test_faults_in_class_lists(tmp_path, text, message):
     (tmp_path / "classes").write_text(text)
@@ -257,4 +313,4 @@ def test_any_file_gives_a_result_or_a_clear_error(tmp_path, role, data):
     except ValueError as error:
         assert "given" in str(error) or "label" in str(error) or "class" in str(error)
     else:
-        assert len(images.targets) == 2 and max(images.targets) < len(images.classes)
+        assert len(images.targets + images.unlisted) == 2 and max(images.targets) < len(images.classes)

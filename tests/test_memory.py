@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchtopk import Tally, Validator
-from torchtopk.sources.matching import ClassList, match
+from torchtopk.sources.matching import Outputs, match
+from torchtopk.sources.names import ClassList
 
 MB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -112,4 +113,4 @@ def test_matching_looks_at_each_class_a_few_times():
     names = [f"species {number}x" for number in range(500)]
     classes = ClassList(names)
     vars(classes).update({name: Counted(held) for name, held in vars(classes).items() if isinstance(held, list)})
-    assert match(names, classes, 500).outputs["species 7x"] == 7 and len(walks) < 20
+    assert match(names, Outputs(500, classes)).outputs["species 7x"] == 7 and len(walks) < 20

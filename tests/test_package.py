@@ -49,7 +49,9 @@ def imported_parts(path):
 
 @pytest.mark.parametrize(
     ("layer", "allowed"),
-    [("datasets.py", set()), ("scoring", set()), ("loop", {"scoring", "datasets"}), ("views", {"scoring", "datasets"}),
+    [("datasets.py", set()), ("files.py", set()),
+     ("scoring", set()), ("loop", {"scoring", "datasets"}),
+     ("views", {"scoring", "datasets", "files"}),
      ("sources", {"scoring", "datasets"})],
 )  # fmt: skip
 def test_imports_go_one_way(layer, allowed):
@@ -85,3 +87,8 @@ def test_a_stored_validator_of_format_1_resumes():
     validator.load_state_dict(torch.load(STORED / "validator-1.pt", weights_only=True))
     assert validator.step() and [row["step"] for row in validator.history] == [2, 4] and validator.best["step"] == 2
     assert validator.history[-1]["train_top1"] == 2 / 3
+
+
+def test_a_stored_recipe_of_format_1_has_its_old_meaning():
+    recipe = torchtopk.load_model("support:colour_model", STORED / "preprocessing-1.pt").recipe
+    assert str(recipe) == "resize 36x36 (bicubic), crop 32, mean 0.5, std 0.25, EXIF rotation ignored"

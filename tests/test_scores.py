@@ -140,6 +140,8 @@ def test_an_ignored_label_is_left_out_of_everything(scored):
     assert (result.count, result.ignored, result.invalid, result.accuracy[1]) == (2, 1, 0, 0.5)
     assert result.samples.index.tolist() == [0, 2] and result.loss == pytest.approx(1.548587)
     assert scored([[3.0, 0.0], [0.0, 3.0]], [0, 1], ignore_index=0).count == 1
+    with pytest.raises(ValueError, match="got label -100.*0 to 1$"):
+        scored([[3.0, 0.0]], [-100], ignore_index=None)
 
 
 @pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 3, 5)])

@@ -25,6 +25,7 @@ class DatasetInfo:
     label_sets: LabelSets | None = None
     subset: int | None = None  # a hash of a Subset's indices, which tells two subsets of one dataset apart
     checks: tuple[Callable[[int], None], ...] = ()  # each refuses a number of outputs that its labels cannot be for
+    left_out: int = 0  # images in its folder that its label file does not list
 
 
 class DescribedDataset(Dataset[Any]):
@@ -46,6 +47,9 @@ def describe(dataset: Any) -> DatasetInfo:
     if isinstance(dataset, DescribedDataset):
         return dataset.describe()
     classes = getattr(dataset, "classes", None)
+    features = getattr(dataset, "features", None)
+    if classes is None and isinstance(features, Mapping):  # a ClassLabel of Hugging Face's datasets
+        classes = getattr(label_of(features), "names", None)
     return DatasetInfo(classes=list(classes) if isinstance(classes, list | tuple | np.ndarray) else None)
 
 
@@ -60,6 +64,7 @@ def joined(infos: Sequence[DatasetInfo], sizes: Sequence[int]) -> DatasetInfo:
         classes=infos[0].classes if len(class_lists) == 1 else None,
         label_sets=label_sets or None,
         checks=tuple(check for info in infos for check in info.checks),
+        left_out=sum(info.left_out for info in infos),
     )
 
 
@@ -69,6 +74,7 @@ def _picked(info: DatasetInfo, places: list[Any]) -> DatasetInfo:
         paths=[info.paths[place] for place in places] if info.paths else None,
         label_sets=[info.label_sets[place] for place in places] if info.label_sets else None,
         subset=hash(tuple(places)),
+        left_out=0,
     )
 
 

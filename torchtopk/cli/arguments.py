@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import Any
 
 from ..sources.datasets import NAMED
+from ..sources.orders import ORDERS
 from ..sources.recipes import INTERPOLATIONS
 
 _EXAMPLES = {
@@ -43,10 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--predictions", metavar="FILE.csv", help="write each sample's best classes")
     evaluate.add_argument("--report", metavar="FILE.html", help="write a page of tables, plots and mistakes")
     data = evaluate.add_argument_group("data").add_argument
-    data("--data", required=True, metavar="PATH", help=f"a folder of images; {', '.join(NAMED)}; or file.py:factory")
+    kinds = f"a folder of images; {', '.join(NAMED)}; or file.py:factory"
+    data("--data", action="append", required=True, metavar="PATH", help=f"{kinds}. Give it again for a second set")
     data("--root", metavar="FOLDER", help="where the named data set is")
     data("--labels", metavar="FILE", help="a table of images and labels, or ImageNet-ReaL's real.json")
     data("--label-column", metavar="NAME|NUMBER", help="its column of labels, where several could be")
+    data("--class-order", choices=ORDERS, help="how labels map to outputs where there is no class list")
     data("--only-present", action="store_true", help="rank only the classes in the data, as for ImageNet-A and -R")
     data("--skip-broken", action="store_true", help="leave out and count images that cannot be read")
     _add_model_flags(evaluate)
@@ -74,12 +77,16 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     model("--trust", action="store_true", help="let the checkpoint run code, as a whole pickled module needs")
     model("--classes", metavar="FILE", help="the names of the model's outputs, in order")
     recipe = parser.add_argument_group("preprocessing (default: the weights' own)").add_argument
-    recipe("--size", type=_positive, help="the side of the square that the model takes")
+    recipe("--preprocessing", choices=["pretrained"], help="a fine-tuned checkpoint kept the pretrained recipe")
+    recipe("--resize", nargs="+", type=_positive, metavar="N", help="the short side, or height and width")
+    recipe("--size", type=_positive, help="the side of the square that is cut from the centre")
     recipe("--crop", type=float, help="the fraction kept: resize the short side to size/crop, then crop")
     recipe("--mean", nargs="+", type=float, help="one number or three")
     recipe("--std", nargs="+", type=float, help="one number or three")
     recipe("--interpolation", choices=INTERPOLATIONS)
     recipe("--grey", "--gray", action="store_true", default=None, help="one channel")
+    recipe("--upright", action=argparse.BooleanOptionalAction, help="apply EXIF rotation")
+    recipe("--value-range", nargs=2, type=float, metavar=("BLACK", "WHITE"), help="for images of more than 8 bits")
     recipe("--transform", metavar="SPEC", help="file.py:factory that returns a transform, in place of the above")
     running = parser.add_argument_group("running").add_argument
     running("--device", help="such as cpu or cuda:1 (default: the best there is)")

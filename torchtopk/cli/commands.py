@@ -6,14 +6,14 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from ..files import replacing
 from ..loop.predict import predict
 from ..scoring.comparison import compare
 from ..scoring.result import JSON_FORMAT
 from ..sources.images import ImageFiles
 from ..sources.predictions import read_predictions
-from ..views.files import replacing
 from ..views.gallery import plot_predictions
-from ..views.names import Names
+from ..views.names import Names, printable
 from ..views.tables import format_about, format_predictions
 from .output import Output
 from .subject import Subject
@@ -25,12 +25,14 @@ def run_predict(args: Namespace) -> Output:
     kind = Path(args.plot).suffix[1:].lower() if args.plot else "png"
     if kind not in ("png", "pdf", "svg"):
         raise ValueError(f"--plot must end in .png, .pdf or .svg, got {args.plot}")
-    images = ImageFiles(args.images)
+    paths = ImageFiles(args.images).paths  # a mistyped name should not wait for the model
     subject = Subject(args, args.checkpoint)
-    images.transform = subject.transform()
-    classes = subject.classes(subject.count_image_outputs(images.transform))
+    transform = subject.transform()
+    images = ImageFiles(paths, transform, **subject.reading)
+    classes = subject.model.outputs(subject.model.count_image_outputs(transform)).classes
     listed = classes.names if classes else None
     found = predict(subject.module, subject.loader(images), k=args.k, **subject.options)
+    subject.note_images(images)
     print(format_about(subject.about), end="\n\n", file=sys.stderr)
 
     def write() -> None:
@@ -55,4 +57,6 @@ def run_predict(args: Namespace) -> Output:
 
 def run_compare(args: Namespace) -> Output:
     comparison = compare(read_predictions(args.a), read_predictions(args.b), args.k)
-    return Output(f"A: {args.a}\nB: {args.b}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)})
+    return Output(
+        f"A: {printable(args.a)}\nB: {printable(args.b)}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)}
+    )

@@ -11,6 +11,8 @@ from ..loop.model.restrict import Restricted
 from ..loop.validate import validate
 from ..scoring.result import JSON_FORMAT, Result
 from ..sources.images import ImageSet
+from ..sources.matching import check_result
+from ..views.names import printable
 from ..views.predictions import write_predictions
 from ..views.report import write_report
 from ..views.tables import format_ranking, format_result
@@ -18,73 +20,99 @@ from .data import Data, open_data
 from .output import Output
 from .subject import Subject
 
-_ORDER = ("model", "weights", "data", "skipped", "preprocessing", "classes", "ranked", "outputs", "device")
+_ABOUT = (
+    "model", "weights", "data", "unlisted", "absent", "skipped", "preprocessing", "rotated", "classes", "ranked",
+    "outputs", "device",
+)  # fmt: skip
 
 
 class Scored(NamedTuple):
     result: Result
     about: dict[str, str]
     data: Data
+    spec: str  # its --data
     checkpoint: str | None
 
     def to_dict(self) -> dict[str, Any]:
         skipped = getattr(self.data.dataset, "skipped", [])
-        return self.result.to_dict() | {"checkpoint": self.checkpoint, "skipped": skipped, "about": self.about}
+        used = {"checkpoint": self.checkpoint, "data": self.spec, "skipped": skipped, "about": self.about}
+        return self.result.to_dict() | used
 
 
 def run_eval(args: Namespace) -> Output:
-    if len(args.checkpoints) > 1 and (args.predictions or args.report):
-        raise ValueError("--predictions and --report describe one checkpoint; run the command once for each")
+    specs = list(dict.fromkeys(args.data))
+    jobs = [(spec, checkpoint) for spec in specs for checkpoint in args.checkpoints or [None]]
+    if len(jobs) > 1 and (args.predictions or args.report):
+        raise ValueError("--predictions and --report describe one checkpoint on one set; run the command once for each")
     for checkpoint in args.checkpoints:
         open(checkpoint, "rb").close()  # a mistyped last name should not wait for the others to be scored
-    runs = [_score(args, checkpoint) for checkpoint in args.checkpoints or [None]]
-    if len(runs) > 1:
-        runs.sort(key=lambda run: _merit(run.result), reverse=True)
-        text = format_ranking([(run.result, run.about) for run in runs])
-        return Output(text, {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs]})
-    result, about, data, _ = runs[0]
+    if len(jobs) == 1:
+        return _output_of_one(_score(args, *jobs[0]), args)
 
+    runs, failures = [], {}
+    for spec, checkpoint in jobs:
+        try:
+            runs.append(_score(args, spec, checkpoint))
+        except Exception as error:  # the others' results are not to be lost
+            if args.debug:
+                raise
+            failures[str(error)] = error
+    if not runs and len(failures) == 1:
+        raise failures.popitem()[1]
+    runs.sort(key=lambda run: (specs.index(run.spec), _demerit(run.result)))
+    text = "\n\n\n".join(filter(None, (_format([run for run in runs if run.spec == spec]) for spec in specs)))
+    document = {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs], "errors": list(failures)}
+    return Output(text, document, failures=list(failures.values()))
+
+
+def _output_of_one(run: Scored, args: Namespace) -> Output:
     def write() -> None:
         if args.predictions:
-            write_predictions(result, args.predictions, classes=data.names)
+            write_predictions(run.result, args.predictions, classes=run.data.names)
         if args.report:
-            write_report(result, args.report, dataset=data.dataset, classes=data.names, about=about)
+            write_report(run.result, args.report, dataset=run.data.dataset, classes=run.data.names, about=run.about)
 
-    return Output(format_result(result, about), runs[0].to_dict(), write)
-
-
-def _merit(result: Result) -> tuple[float, ...]:
-    return result.accuracy[result.k[0]], -math.inf if math.isnan(result.loss) else -result.loss
+    return Output(_format([run]), run.to_dict(), write)
 
 
-def _score(args: Namespace, checkpoint: str | None) -> Scored:
+def _format(runs: list[Scored]) -> str:
+    if len(runs) == 1:
+        return format_result(runs[0].result, runs[0].about)
+    return format_ranking([(run.result, run.about) for run in runs]) if runs else ""
+
+
+def _demerit(result: Result) -> tuple[float, float]:
+    return -result.accuracy[result.k[0]], math.inf if math.isnan(result.loss) else result.loss
+
+
+def _score(args: Namespace, spec: str, checkpoint: str | None) -> Scored:
     subject = Subject(args, checkpoint)
-    data, module, about = open_data(args, subject), subject.module, subject.about
+    data = open_data(spec, args, subject)
     images = data.dataset if isinstance(data.dataset, ImageSet) else None
-    present: set[int] = set()
-    if images is not None:
-        present = {one for accepted in images.label_sets or [images.targets] for one in accepted}
-        if args.skip_broken:
-            about["skipped"] = f"{len(images.skipped):,} broken image{'s' * (len(images.skipped) != 1)}"
-    if args.only_present:
-        module = Restricted(module, present)
+    present = set() if images is None else images.present_classes()
+    module = Restricted(subject.module, present) if args.only_present else subject.module
     result = validate(module, data.loader, k=args.k, distributed=True, **subject.options)
     result = replace(result, left_out=result.left_out + data.left_out)
+    check_result(result, data.matched)
 
-    ranked = len(present) if args.only_present else result.num_classes
-    about["outputs"] = result.outputs
+    if images is not None:
+        subject.note_images(images)
+    about = subject.about | {"outputs": result.outputs, "ranked": _ranked(result, len(present))}
     if result.fast:
         about["device"] += ", through the quicker copy of --fast"
-    if args.only_present:
-        about["ranked"] = f"only the {ranked:,} classes present, of {result.num_classes:,}"
-    else:
-        partly = f"; the data has {len(present):,} (--only-present ranks just those)"
-        about["ranked"] = f"all {ranked:,} classes" + partly * (0 < len(present) < ranked)
-    # On a handful of images even a good score has chance in its interval.
-    if result.interval(1)[0] <= 1 / ranked and result.hits(1).sum() < 0.6 * result.count and rank() == 0:
+    if result.is_at_chance and rank() == 0:
         print(
-            f"torchtopk: warning: {checkpoint or 'the model'} does no better than chance (1 in {ranked:,}). "
-            "The labels or the preprocessing are the likely cause: check the class list, size, mean and std.",
+            f"torchtopk: warning: {printable(checkpoint or 'the model')} does no better than chance "
+            f"(1 in {result.ranked_classes:,}). The labels or the preprocessing are the likely cause: "
+            "check the class list, size, mean and std.",
             file=sys.stderr,
         )
-    return Scored(result, {name: about[name] for name in _ORDER if name in about}, data, checkpoint)
+    return Scored(result, {name: about[name] for name in _ABOUT if name in about}, data, spec, checkpoint)
+
+
+def _ranked(result: Result, present: int) -> str:
+    if result.restricted_to is not None:
+        return f"only the {present:,} classes present, of {result.num_classes:,}"
+    if present in (0, result.num_classes):
+        return f"all {result.num_classes:,} classes"
+    return f"all {result.num_classes:,} classes; the data has {present:,} (--only-present ranks just those)"

@@ -16,6 +16,7 @@ from ..loop.distributed.collectives import rank
 from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
+from .messages import explain
 from .output import check_paths
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
@@ -36,6 +37,7 @@ def program() -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a letter of a file's name
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     args = build_parser().parse_args(arguments)
     try:
         check_paths(args)
@@ -44,7 +46,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             first = rank() == 0
         if first:
             output.deliver(args.json)
-        return 0
+            for failure in output.failures:
+                print(f"torchtopk: error: {explain(failure, arguments)}", file=sys.stderr)
+        return output.status
     except KeyboardInterrupt:
         print("torchtopk: interrupted", file=sys.stderr)
         return 130
@@ -54,19 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if args.debug:
             raise
-        print(f"torchtopk: error: {_message(error)}", file=sys.stderr)
+        print(f"torchtopk: error: {explain(error, arguments)}", file=sys.stderr)
         return 1
-
-
-def _message(error: Exception) -> str:
-    text = str(error).strip()
-    if "Original Traceback" in text:  # from a DataLoader's worker; the cause is the last line
-        return text.splitlines()[-1].removeprefix("ValueError: ")
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    if isinstance(error, ValueError | OSError | ImportError):
-        return text
-    return f"{type(error).__name__}: {text} (--debug shows where)"
 
 
 @contextmanager

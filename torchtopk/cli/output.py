@@ -3,12 +3,12 @@
 import json
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..files import check_writable, replacing
 from ..sources.folders import LABEL_FILES, is_image
-from ..views.files import check_writable, replacing
 
 _OUTPUTS = ("json", "predictions", "report", "plot")
 _INPUTS = ("checkpoint", "labels", "classes", "a", "b")
@@ -18,6 +18,11 @@ class Output(NamedTuple):
     text: str
     data: dict[str, Any]
     write: Callable[[], None] = lambda: None  # the command's other files
+    failures: Sequence[Exception] = ()  # of some checkpoints, where others were scored
+
+    @property
+    def status(self) -> int:
+        return 1 if self.failures else 0
 
     def deliver(self, json_path: str | None) -> None:
         """The figures come first, so that a full disk does not lose them; a closed pipe does not lose the files."""
@@ -46,20 +51,22 @@ def check_paths(args: Namespace) -> None:
             raise ValueError(f"--{name} needs a file; only --json can go to standard output")
         if Path(path).resolve() in taken:
             raise ValueError(f"--{name} {path} would overwrite another file of this command")
-        if _is_an_input(name, Path(path), getattr(args, "data", None)):  # as in `eval --json a.pt b.pt`
+        if _is_an_input(name, Path(path), getattr(args, "data", ())):  # as in `eval --json a.pt b.pt`
             raise ValueError(f"--{name} takes the name of a file to write, and would overwrite {path}")
         taken.add(Path(path).resolve())
         if os.environ.get("RANK", "0") == "0":
             check_writable(path)
 
 
-def _is_an_input(flag: str, path: Path, data: str | None) -> bool:
-    """Whether the file there is a checkpoint, a photo or the data's labels, and so no earlier output."""
+def _is_an_input(flag: str, path: Path, data: Sequence[str]) -> bool:
+    """Whether the file there is a checkpoint, a photo, code or the data's labels, and so no earlier output."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(200)
     if flag == "plot" and b"Matplotlib" in start:
         return False
-    labels = path.name.lower() in LABEL_FILES and data is not None and path.parent.resolve() == Path(data).resolve()
-    return labels or is_image(path.name) or start.startswith((b"PK\x03", b"\x80")) or path.suffix == ".safetensors"
+    is_beside_data = path.parent.resolve() in [Path(folder).resolve() for folder in data]
+    is_labels = is_beside_data and path.name.lower() in LABEL_FILES
+    is_archive_or_pickle = start.startswith((b"PK\x03", b"\x80"))
+    return is_labels or is_archive_or_pickle or is_image(path.name) or path.suffix in (".safetensors", ".py")

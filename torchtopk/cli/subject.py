@@ -6,19 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from ..loop.batches import to_device
 from ..loop.distributed.collectives import rank, world_size
 from ..loop.model.forward import call
-from ..loop.model.outputs import ScorePicker
+from ..scoring.wording import counted
 from ..sources.factories import allow_local_imports
-from ..sources.matching import ClassList, fit
+from ..sources.images import ImageFiles
 from ..sources.models import load_model
-from ..sources.recipes import Recipe
 from .workers import FactoryTransform, count_workers
 
-_RECIPE_FLAGS = ("size", "crop", "mean", "std", "interpolation", "grey")
+_RECIPE_FLAGS = ("resize", "size", "crop", "mean", "std", "interpolation", "grey")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -36,8 +35,9 @@ class Subject:
     """The model under test, and how it is fed. `about` says where each part came from."""
 
     def __init__(self, args: Namespace, checkpoint: str | None) -> None:
-        self.args, self.device = args, choose_device(args.device)
-        self.changes = {name: value for name in _RECIPE_FLAGS if (value := getattr(args, name)) is not None}
+        self.args = args
+        self.device = choose_device(args.device)
+        self.changes = {name: getattr(args, name) for name in _RECIPE_FLAGS if getattr(args, name) is not None}
         if args.transform and self.changes:
             raise ValueError(
                 f"--transform replaces all preprocessing, so it cannot go with --{next(iter(self.changes))}"
@@ -45,12 +45,16 @@ class Subject:
         if args.trust:
             allow_local_imports()  # for the class of a pickled module
         torch.manual_seed(0)  # every rank builds the same model and draws the same order of samples
-        choices = {name: getattr(args, name) for name in ("weights", "classes", "key", "trust")}
+        choices = {name: getattr(args, name) for name in ("weights", "classes", "preprocessing", "key", "trust")}
         self.model = load_model(args.model, checkpoint, arguments=dict(args.model_arg), **choices)
         self.module = self.model.module.to(self.device)
-        precision = f", autocast to {args.autocast}" if args.autocast else ""
-        self.about = {"model": self.model.name, "weights": self.model.weights, "device": f"{self.device}{precision}"}
-        self.about["classes"] = self.model.class_source or "none (outputs are shown by number)"
+        self.about = {
+            "model": self.model.name,
+            "weights": self.model.weights,
+            "device": f"{self.device}, autocast to {args.autocast}" if args.autocast else str(self.device),
+            "classes": self.model.known_classes.source or "none (outputs are shown by number)",
+        }
+        self._batch_size = args.batch_size or (16 if self.device.type == "cpu" else 128)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -58,42 +62,36 @@ class Subject:
         fast = self.device.type == "cpu" if self.args.fast is None else self.args.fast
         return {"fast": fast, "autocast": self.args.autocast and getattr(torch, self.args.autocast)}
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        """For `ImageSet` and `ImageFiles`."""
+        return {"upright": self.args.upright, "value_range": self.args.value_range}
+
     def transform(self, same_as: tuple[int, int] | None = None) -> Callable[[Any], Any]:
         if self.args.transform:
             self.about["preprocessing"] = self.args.transform
             return FactoryTransform(self.args.transform)
-        recipe = Recipe.override(self.model.recipe, **self.changes)
-        source = (
-            self.model.recipe_source + ", with the flags" * bool(self.changes) if self.model.recipe else "the flags'"
-        )
+        recipe, source = self.model.preprocessing.choose(**self.changes, upright=self.args.upright)
         self.about["preprocessing"] = f"{source}: {recipe}"
+        if not recipe.has_one_shape and same_as is None:
+            self._batch_size = self.args.batch_size or 1
         return recipe.transform(same_as)
 
     def count_outputs(self, batch: Any) -> int:
-        """Try the model on a batch. This also shows up a wrong size or number of channels before the work starts."""
-        try:
-            with torch.no_grad():
-                outputs = ScorePicker(self.module)(call(self.module, to_device(batch, self.device)))
-        except (RuntimeError, AssertionError) as error:
-            shape = f" of shape {tuple(batch.shape[1:])}" if isinstance(batch, torch.Tensor) else ""
-            raise ValueError(f"the model cannot take an input{shape}; check --size and --grey. ({error})") from None
-        if outputs.ndim != 2 or outputs.shape[1] < 2:
-            raise ValueError(f"expected the model to give a score for each class, got shape {tuple(outputs.shape)}")
-        return outputs.shape[1]
+        return self.model.count_outputs(lambda: call(self.module, to_device(batch, self.device)), batch)
 
-    def count_image_outputs(self, transform: Callable[[Any], Any]) -> int:
-        from PIL import Image
-
-        return self.count_outputs(default_collate([transform(Image.new("RGB", (256, 256)))]))
-
-    def classes(self, outputs: int) -> ClassList | None:
-        return fit(ClassList(self.model.classes), outputs) if self.model.classes else None
+    def note_images(self, images: ImageFiles) -> None:
+        """Once they have all been read."""
+        rotated = images.count_rotated()
+        if rotated:
+            done = "read upright" if images.upright else "read as stored"
+            self.about["rotated"] = f"{counted(rotated, 'image')} with an EXIF rotation, {done}"
 
     def loader(self, dataset: Any, batches: list[Any] | None = None, **settings: Any) -> DataLoader[Any]:
         """Over this rank's share of the batches. They are the batches of one process, with no padding."""
         on_cpu = self.device.type == "cpu"
         if batches is None:
-            size = self.args.batch_size or (16 if on_cpu else 128)
+            size = self._batch_size
             batches = [list(range(start, min(start + size, len(dataset)))) for start in range(0, len(dataset), size)]
         batches = batches[rank() :: world_size()]
         settings.setdefault("num_workers", count_workers(dataset, len(batches), on_cpu))

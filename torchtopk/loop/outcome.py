@@ -23,7 +23,8 @@ class Outcome:
 
     def result(self, **notes: Any) -> Result:
         notes |= {"paths": self.info.paths, "subset": self.info.subset, "fast": self.is_fast}
-        result = self.totals.result(self._index(), **self.coverage._asdict(), **notes)
+        notes |= {"left_out": self.coverage.left_out + self.info.left_out, "repeated": self.coverage.repeated}
+        result = self.totals.result(self._index(), **notes)
         label_sets = self.info.label_sets
         if label_sets is None or _is_renumbered(result, label_sets):
             return result

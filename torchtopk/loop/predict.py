@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..scoring.inputs import positive
+from ..scoring.outputs import ScorePicker
 from ..scoring.samples import Predictions
 from .batches import leaves
 from .model.forward import call
-from .model.outputs import ScorePicker
 from .options import Options
 from .run import run
 
@@ -34,7 +34,7 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
         return outputs, torch.zeros(len(outputs), dtype=torch.int64, device="cpu")  # never looked at
 
     data = inputs.split(given.batch_size or len(inputs)) if isinstance(inputs, Tensor) else inputs
-    result = run(model, data, replace(given, forward=forward, ignore_index=-1, samples=True), labelled=False)
+    result = run(model, data, replace(given, forward=forward, ignore_index=None, samples=True), labelled=False)
     return Predictions(result.samples.index, result.samples.classes, result.samples.probabilities, result.num_classes)
 
 

@@ -18,7 +18,7 @@ def validate(
     k: int | Iterable[int] = (1, 5, 10),
     forward: Forward | None = None,
     outputs: Literal["auto", "logits", "log_probs", "probs"] = "auto",
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     device: torch.device | str | None = None,
     autocast: torch.dtype | None = None,
     batch_size: int | None = 64,

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..scoring.inputs import positive
+from ..scoring.outputs import ScorePicker
 from ..scoring.result import Result
 from ..scoring.scorer import Scorer
 from ..scoring.sums import Sums
@@ -15,7 +16,6 @@ from .data.cache import DEFAULT_BUDGET, Cache
 from .distributed.collectives import Ranks
 from .distributed.sharing import should_merge
 from .history import Row, best_row, count_since_best, improves, is_overfitting
-from .model.outputs import ScorePicker
 from .model.wrappers import device_of
 from .options import Options
 from .run import check_arguments, run

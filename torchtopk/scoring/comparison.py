@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .result import Result
-from .statistics import Z95
+from .statistics import Z95, binomial_tail
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,4 @@ def _paired_interval(fixed: int, broken: int, count: int) -> tuple[float, float]
 
 
 def _mcnemar(fixed: int, broken: int) -> float:
-    changed = fixed + broken
-    tail = torch.arange(min(fixed, broken) + 1, dtype=torch.float64, device="cpu")
-    log_ways = math.lgamma(changed + 1) - (tail + 1).lgamma() - (changed - tail + 1).lgamma()
-    return 1.0 if abs(fixed - broken) <= 1 else 2 * math.exp(log_ways.logsumexp(0).item() - changed * math.log(2))
+    return 1.0 if abs(fixed - broken) <= 1 else 2 * binomial_tail(min(fixed, broken), fixed + broken)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .ranking import can_read
 
+NO_LABEL = -(2**63) + 1  # the ignore_index that ignores nothing
+
 
 def forward_hint(body: str) -> str:
     """The end of an error message that shows the `forward` to write."""
@@ -89,11 +91,11 @@ class Labels:
             low, high = torch.aminmax(indices)
             if low.item() >= 0 and high.item() < width:
                 return indices
+        to_ignore = "" if self.ignore_index == NO_LABEL else f", or ignore_index ({self.ignore_index}) to leave one out"
         self._require(
             ((indices >= 0) & (indices < width)) | (indices == self.ignore_index),
             indices,
-            f"got label {{}}, but the outputs have {width} classes: labels must be 0 to {width - 1}, "
-            f"or ignore_index ({self.ignore_index}) to leave a sample out",
+            f"got label {{}}, but the outputs have {width} classes: labels must be 0 to {width - 1}{to_ignore}",
         )
         return indices
 

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from . import statistics
+from . import statistics, wording
 from .counts import Counts
 from .inputs import positive
+from .mismatch import find_mismatch
 from .samples import Samples
 
 JSON_FORMAT = 1
@@ -69,7 +70,7 @@ class Result:
 
     @cached_property
     def accuracy(self) -> Mapping[int, float]:
-        return Accuracy({k: self.count_hits(k) / self.count for k in self.k})
+        return Accuracy({k: self.accuracy_at(k) for k in self.k})
 
     @property
     def loss(self) -> float:
@@ -94,6 +95,31 @@ class Result:
         """How many samples have their true class among their k best."""
         hits = self.counts.hits[k] if k in self.counts.hits else self.hits(k)
         return int(hits.sum())
+
+    def accuracy_at(self, k: int) -> float:
+        """As `accuracy[k]`, but also for a lower k than was asked for."""
+        return self.count_hits(k) / self.count
+
+    @property
+    def baseline(self) -> float:
+        """The accuracy of always answering the commonest class."""
+        return int(self.counts.support.max()) / self.count
+
+    @property
+    def is_at_chance(self) -> bool:
+        """Whether top-1 accuracy could be that of guessing."""
+        is_low = self.accuracy_at(1) < 0.6  # on a handful of samples even a good score has chance in its interval
+        return is_low and self.interval(1)[0] <= 1 / self.ranked_classes
+
+    def mismatch(self) -> list[tuple[int, int]]:
+        """Evidence that labels and outputs are in different orders, as (label, output) pairs. Empty if none."""
+        return list(self._mismatch)
+
+    @cached_property
+    def _mismatch(self) -> list[tuple[int, int]]:
+        samples = self.samples
+        has_a_lost_class = (2 * self.counts.hits[1] < self.counts.support).any()
+        return find_mismatch(samples, self.num_classes) if has_a_lost_class else []
 
     def hits(self, k: int = 1) -> Tensor:
         """A bool tensor: for each row of `samples`, whether its true class is among its k best."""
@@ -138,46 +164,19 @@ class Result:
             "accuracy": {str(k): value for k, value in self.accuracy.items()},
             "interval": {str(k): list(self.interval(k)) for k in self.k},
             "trivial": list(self.trivial),
+            "baseline": self.baseline,
+            "mismatch": [list(pair) for pair in self.mismatch()] if self.has_samples else [],
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},
         }
 
-    def coverage(self) -> str:
-        """The number of samples as it is shown, with whatever else a reader of the figures should know."""
-        counts = {
-            "invalid (NaN or +inf)": self.invalid,
-            "repeated": self.repeated,
-            "ignored": self.ignored,
-            "left out": self.left_out,
-        }
-        remarks = [f"{self.count:,} sample{'s' * (self.count != 1)}"]
-        remarks += [f"{count:,} {name}" for name, count in counts.items() if count]
-        if self.label_sets:
-            remarks.append("any acceptable label counts")
-        if self.rank is not None:
-            remarks.append(f"rank {self.rank}'s data only")
-        return ", ".join(remarks)
-
-    def span(self, k: int) -> str:
-        """The interval of top-k accuracy as it is shown."""
-        return "{:.2%} to {:.2%}".format(*self.interval(k))
-
-    def percent(self, k: int) -> str:
-        """Top-k accuracy as it is shown."""
-        return f"{self.accuracy[k]:.2%}" + " (trivial)" * (k in self.trivial)
-
     def __str__(self) -> str:
-        figures = [f"top-{k} {self.percent(k)}" for k in self.k] + [f"loss {self.loss:.4f}"] * (not self.label_sets)
-        return "  ".join([*figures, self.coverage()])
+        return wording.one_line(self)
 
     def __repr__(self) -> str:
         return f"<Result {self}>"
 
     def _repr_html_(self) -> str:
-        rows = [(f"top-{k}", self.percent(k), self.span(k)) for k in self.k]
-        rows += [("loss", f"{self.loss:.4f}", "")] * (not self.label_sets)
-        body = "".join("<tr><th>{}</th><td>{}</td><td>{}</td></tr>".format(*row) for row in rows)
-        head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
-        return f"<table><caption>{self.coverage()}</caption>{head}{body}</table>"
+        return wording.notebook_table(self)
 
 
 _PLAIN_FIELDS = ("num_classes", "outputs", "invalid", "ignored", "left_out", "repeated", "rank", "label_sets")

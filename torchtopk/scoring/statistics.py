@@ -33,6 +33,13 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
     return (centre - half) / scale if hits else 0.0, (centre + half) / scale if hits < count else 1.0
 
 
+def binomial_tail(most: int, tosses: int) -> float:
+    """The chance of at most `most` heads with a fair coin."""
+    heads = torch.arange(most + 1, dtype=torch.float64, device="cpu")
+    log_ways = math.lgamma(tosses + 1) - (heads + 1).lgamma() - (tosses - heads + 1).lgamma()
+    return math.exp(log_ways.logsumexp(0).item() - tosses * math.log(2))
+
+
 def per_class(counts: Counts, ks: Sequence[int]) -> PerClass:
     support, predicted, hits = counts.support, counts.predicted, counts.hits
     columns = {f"top{k}": hits[k] / support.clip(min=1) for k in ks} | {

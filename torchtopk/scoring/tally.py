@@ -31,7 +31,7 @@ class Tally:
         k: int | Iterable[int] = (1, 5, 10),
         *,
         outputs: str = "auto",
-        ignore_index: int = -100,
+        ignore_index: int | None = -100,
         samples: bool = True,
     ) -> None:
         self._scoring = Scoring.read(k, outputs, ignore_index)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
-from .inputs import read_ks
+from .inputs import NO_LABEL, read_ks
 from .result import Result
 from .scores import KINDS, Scores, recognise
 
@@ -22,10 +23,12 @@ class Scoring:
     ignore_index: int
 
     @staticmethod
-    def read(k: int | Iterable[int], outputs: str, ignore_index: int) -> "Scoring":
+    def read(k: int | Iterable[int], outputs: str, ignore_index: int | None) -> "Scoring":
+        if ignore_index is not None and not isinstance(ignore_index, Integral):
+            raise ValueError(f"ignore_index must be a whole number or None, got {ignore_index!r}")
         if outputs != "auto" and outputs not in KINDS:
             raise ValueError(f"outputs must be 'auto', 'logits', 'log_probs' or 'probs', got {outputs!r}")
-        return Scoring(read_ks(k), outputs, ignore_index)
+        return Scoring(read_ks(k), outputs, NO_LABEL if ignore_index is None else int(ignore_index))
 
     def kind(self, not_log_probs: bool, not_probs: bool, lowest_true: float = 0.0) -> str:
         """The kind of outputs, from what the rows rule out. `lowest_true` is the lowest output of a true class."""

@@ -1,4 +1,4 @@
-"""Datasets by name, and the matching of any dataset's own classes to a model's."""
+"""torchvision's small datasets, by name."""
 
 import gzip
 import shutil
@@ -7,11 +7,6 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
-
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset
-
-from ..datasets import innermost
-from .matching import ClassList, Matched, match
 
 # name → torchvision's class, and the (channels, side) of its images
 NAMED = {
@@ -61,41 +56,3 @@ def _open(kind: Any, folder: Any, root: Any, train: bool, transform: Any) -> Any
             f"{root} holds no complete {kind.__name__}; to get it, run "
             f"torchvision.datasets.{kind.__name__}({str(root)!r}, download=True)"
         ) from None
-
-
-def align(dataset: Any, classes: ClassList | None, outputs: int) -> tuple[Any, Matched | None]:
-    """The dataset with labels that index the model's outputs, if it names its classes, as ImageFolder does."""
-    if type(dataset) is ConcatDataset:
-        parts, matches = zip(*(align(part, classes, outputs) for part in dataset.datasets), strict=True)
-        unchanged = all(part is own for part, own in zip(parts, dataset.datasets, strict=True))
-        return (dataset if unchanged else ConcatDataset(parts)), matches[0]
-    owner, _ = innermost(dataset)
-    own = getattr(owner, "classes", None)
-    if (
-        not isinstance(own, list | tuple)
-        or getattr(owner, "target_transform", None)
-        or isinstance(owner, IterableDataset)
-    ):
-        return dataset, None
-    names = [", ".join(name) if isinstance(name, tuple) else str(name) for name in getattr(owner, "wnids", own)]
-    if len(names) == outputs and (classes is None or names in (classes.names, classes.entries)):
-        return dataset, Matched({}, classes or ClassList(names), None if classes else "the dataset's own")
-    if type(owner).__name__ == "MNIST":
-        names = [name.partition(" ")[0] if classes is None or not classes.find(name) else name for name in names]
-    matched = match(names, classes, outputs)
-    table = [matched.outputs[name] for name in names]
-    return (dataset if table == list(range(len(table))) else _Relabelled(dataset, table)), matched
-
-
-class _Relabelled(Dataset[Any]):
-    def __init__(self, dataset: Any, table: list[int]) -> None:
-        self.dataset, self.table = dataset, table
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        sample = self.dataset[index]
-        if not isinstance(sample, list | tuple):
-            raise TypeError(f"cannot match the labels to the model's classes in a {type(sample).__name__} sample")
-        return sample[0], self.table[sample[1]] if sample[1] >= 0 else int(sample[1])

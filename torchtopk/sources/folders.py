@@ -7,7 +7,8 @@ from operator import attrgetter
 from pathlib import Path
 
 from .classes import WORDNET_ID
-from .matching import ClassList
+from .names import ClassList
+from .questions import GIVE_LABELS, Answer, Question
 from .text import some
 
 EXTENSIONS = (
@@ -15,6 +16,7 @@ EXTENSIONS = (
     ".ppm", ".pgm",
 )  # fmt: skip
 LABEL_FILES = ("val_annotations.txt", "labels.csv", "val.txt", "loc_val_solution.csv")
+BY_FOLDER = "folder names"
 _SPLITS = {"val", "valid", "validation", "test", "testing", "eval", "dev"}
 
 
@@ -82,7 +84,9 @@ def find_label_file(root: Path, images: list[str]) -> Path | None:
     found = [Path(entry.path) for entry in _visible(root) if entry.name.lower() in LABEL_FILES]
     beside = root.resolve().parent / LABEL_FILES[0]  # Tiny ImageNet's val/images
     if len(found) > 1:
-        raise ValueError(f"{root} holds several label files, {some(one.name for one in found)}; name one (--labels)")
+        raise Question(
+            f"{root} holds several label files", *(Answer({"labels": str(one)}, "for this one") for one in found)
+        )
     return found[0] if found else beside if beside.is_file() else None
 
 
@@ -90,15 +94,13 @@ def labels_from_layout(root: Path, images: list[str], classes: ClassList | None)
     """Each image's label, and where it came from."""
     loose = [image for image in images if "/" not in image]
     if not loose:
-        return [image.partition("/")[0] for image in images], "folder names"
+        return [image.partition("/")[0] for image in images], BY_FOLDER
     if len(loose) < len(images):
         raise ValueError(f"these images in {root} are outside its class folders, and have no label: {some(loose)}")
     labels = [_label_in_name(image.rpartition(".")[0], classes) for image in images]
     if unnamed := [image for image, label in zip(images, labels, strict=True) if not label]:
-        raise ValueError(
-            f"these images in {root} have no class folder and no class in their names: {some(unnamed)}. "
-            "Give a label file (--labels, labels=)"
-        )
+        problem = f"these images in {root} have no class folder and no class in their names: {some(unnamed)}"
+        raise Question(problem, GIVE_LABELS)
     return labels, "file names"
 
 

@@ -1,50 +1,47 @@
 """Datasets over image files."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..datasets import DatasetInfo, DescribedDataset
-from . import folders, matching
+from . import folders
 from .classes import read_classes
-from .labels import read_labels
+from .decoding import StrPath, ValueRange, has_rotation, open_image
+from .labels import Listing, read_labels
+from .matching import NUMBERS, Outputs, match
+from .names import ClassList
+from .questions import GIVE_CLASSES, Question
 from .text import some
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 170_000_000
-MAX_ASPECT = 1000  # resizing the short side of a thinner image would make a huge one
-StrPath = str | os.PathLike[str]
-
-
-def open_image(path: StrPath) -> "Image":
-    """The file as an RGB image, with the pixels that torchvision's and timm's loaders give."""
-    from PIL import Image
-
-    try:
-        with Image.open(path) as image:
-            width, height = image.size
-            if width * height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
-                raise Image.DecompressionBombError
-            if image.mode.startswith("I"):  # 16 bits deep, which convert() would clip to white
-                return image.convert("I").point(lambda value: value / 256).convert("RGB")
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
-    except Image.DecompressionBombError:
-        limit = f"{MAX_PIXELS:,} pixels, and one side {MAX_ASPECT:,} times the other"
-        raise ValueError(f"the image {path} is too large: the limit is {limit}") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise ValueError(f"cannot read the image {path}: {error}") from None
+Transform = Callable[["Image"], Any]
 
 
 class ImageFiles(DescribedDataset):
-    """Unlabelled images, for `predict`: files, and all that are in folders."""
+    """Unlabelled images, for `predict`: files, and all that are in folders.
 
-    def __init__(self, paths: Iterable[StrPath], transform: Callable[["Image"], Any] | None = None) -> None:
+    Args:
+        upright: Whether to apply EXIF rotation. By default yes, unless `transform` is from a Recipe that says no.
+        value_range: The values of black and white, for images of more than 8 bits.
+    """
+
+    def __init__(
+        self,
+        paths: StrPath | Iterable[StrPath],
+        transform: Transform | None = None,
+        *,
+        upright: bool | None = None,
+        value_range: ValueRange | None = None,
+    ) -> None:
         self.transform = transform
+        self.upright: bool = getattr(transform, "upright", True) if upright is None else upright
+        self.value_range = value_range
         self.paths: list[str] = []
         for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
             if not path.exists():
@@ -63,7 +60,11 @@ class ImageFiles(DescribedDataset):
 
     def image(self, index: int) -> "Image":
         """The image before the transform."""
-        return open_image(self.paths[index])
+        return open_image(self.paths[index], self.upright, self.value_range)
+
+    def count_rotated(self) -> int:
+        """How many of the images have an EXIF rotation. It reads the header of each."""
+        return sum(map(has_rotation, self.paths))
 
 
 class ImageSet(ImageFiles):
@@ -72,51 +73,47 @@ class ImageSet(ImageFiles):
     Labels come from class folders, file names or a label file, and are matched to `classes` by name.
 
     Args:
-        labels: A label file.
+        labels: A label file, or `{path: label}`. The images that it does not list are left out, and are in `unlisted`.
         classes: The names of the model's outputs, in order: a file, a list or a dict.
+        class_order: How labels map to outputs where there is no class list: "index", "sorted" or "natural".
         label_column: The label file's column to use, by heading or by number from 1, where several could be.
         num_classes: How many outputs the model has. Without `classes`, it settles what may stand in for them.
         skip_broken: Decode every image now, and leave out those that fail. They are listed in `skipped`.
+        upright: As in `ImageFiles`.
+        value_range: As in `ImageFiles`.
     """
 
     def __init__(
         self,
         path: StrPath,
         *,
-        labels: StrPath | None = None,
+        labels: StrPath | Mapping[Any, Any] | None = None,
         classes: Any = None,
-        transform: Callable[["Image"], Any] | None = None,
+        class_order: str | None = None,
+        transform: Transform | None = None,
         label_column: str | int | None = None,
         num_classes: int | None = None,
         skip_broken: bool = False,
+        upright: bool | None = None,
+        value_range: ValueRange | None = None,
     ) -> None:
-        self.root, self.transform = Path(path), transform
-        known = None if classes is None else matching.fit(matching.ClassList(read_classes(classes)), num_classes)
+        super().__init__([], transform, upright=upright, value_range=value_range)
+        self.root = Path(path)
+        known = classes if isinstance(classes, Outputs) else _known(classes, num_classes, class_order)
         if labels is None:
             folders.refuse_parent_of_splits(self.root)
-        images = folders.find_images(self.root)
-        label_file = Path(labels) if labels is not None else folders.find_label_file(self.root, images)
-        found: Any
-        if label_file:
-            found, self.label_source = read_labels(label_file, images, label_column), str(label_file)
-        else:
-            found, self.label_source = folders.labels_from_layout(self.root, images, known)
+        found = folders.find_images(self.root)
+        listing, self.label_source = self._list(found, labels, label_column)
 
-        self.label_sets: list[list[int]] | None = found if isinstance(found[0], list) else None
-        names = [str(one) for accepted in found for one in accepted] if self.label_sets else found
-        if not names:
-            raise ValueError(f"{label_file} gives none of these images a label")
-        if known is None and self.label_source == "folder names":
-            names = [*names, *folders.subfolders(self.root)]  # an empty class holds its place in the order
-        matched = matching.match(names, known, num_classes)
-        self.classes, self.class_source = matched.classes.names, matched.source
-        if self.label_sets:
-            self.targets = [accepted[0] if accepted else -100 for accepted in self.label_sets]
-        else:
-            self.targets = [matched.outputs[label] for label in found]
-        self.relative_paths = images
+        self.relative_paths = listing.images
         prefix = os.path.join(self.root, "")
-        self.paths = [prefix + image for image in images]
+        self.paths = [prefix + image for image in listing.images]
+        self.unlisted = sorted(set(found) - set(listing.images)) if len(found) > len(listing.images) else []
+        self.absent = len(listing.absent)  # rows of the label file for images that are not here
+        self.label_sets: list[list[int]] | None = None
+        self.targets = self._match(listing, known)
+        self.classes = self.matched.classes.names
+        self.class_source = self.matched.source
         self.skipped: list[str] = []
         if skip_broken:
             self._skip_broken()
@@ -125,30 +122,70 @@ class ImageSet(ImageFiles):
         return super().__getitem__(index), self.targets[index]
 
     def describe(self) -> DatasetInfo:
-        return DatasetInfo(self.classes, self.relative_paths, self.label_sets, checks=(self.check_outputs,))
+        checks = (self.check_outputs,)
+        return DatasetInfo(self.classes, self.relative_paths, self.label_sets, None, checks, len(self.unlisted))
+
+    def present_classes(self) -> set[int]:
+        """The outputs that some image has as a label, as `Restricted` takes them."""
+        return {index for accepted in self.label_sets or [self.targets] for index in accepted}
 
     def check_outputs(self, outputs: int) -> None:
         """Refuse a model that the class list cannot be for."""
-        if outputs != len(self.classes) and self.class_source != matching.NUMBERS:
-            raise ValueError(
-                f"the model has {outputs:,} outputs, but the labels were matched to {len(self.classes):,} classes "
-                f"({self.class_source or 'the given list'}: {some(self.classes)}). "
-                "Pass ImageSet the model's own class list as classes="
+        if outputs != len(self.classes) and self.class_source != NUMBERS:
+            raise Question(
+                f"the model has {outputs:,} outputs, but the ImageSet's labels were matched to {len(self.classes):,} "
+                f"classes ({self.class_source or 'the given list'}: {some(self.classes)})",
+                GIVE_CLASSES,
             )
+
+    def _list(self, images: list[str], labels: Any, column: str | int | None) -> tuple[Listing, str]:
+        """What the label file says, if there is one, and its name."""
+        if isinstance(labels, Mapping):
+            return read_labels(labels, self.root, images, column), "the given labels"
+        label_file = Path(labels) if labels is not None else folders.find_label_file(self.root, images)
+        if label_file is None:
+            return Listing(images), ""
+        return read_labels(label_file, self.root, images, column), str(label_file)
+
+    def _match(self, listing: Listing, known: Outputs) -> list[int]:
+        """Each image's output."""
+        if listing.label_sets is not None:
+            self.label_sets = listing.label_sets
+            indices = {str(index) for accepted in self.label_sets for index in accepted}
+            if not indices:
+                raise ValueError(f"{self.label_source} gives none of these images a label")
+            self.matched = match(indices, known)
+            return [accepted[0] if accepted else -100 for accepted in self.label_sets]
+
+        labels, of_other_images = listing.labels, listing.absent
+        if labels is None:
+            labels, layout = folders.labels_from_layout(self.root, listing.images, known.classes)
+            self.label_source = f"{layout}, as chosen by {self.label_source}" if self.label_source else layout
+            of_other_images = folders.subfolders(self.root) if layout == folders.BY_FOLDER else []
+        # With no class list, a class that has no image here still holds its place in the order.
+        placeholders = filter(None, [*of_other_images, *(listing.classes or ())]) if known.classes is None else ()
+        self.matched = match([*labels, *placeholders], known, listing.classes, in_folders=listing.labels is None)
+        return [self.matched.outputs[label] for label in labels]
 
     def _skip_broken(self) -> None:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            good = list(pool.map(_decodes, self.paths))
-        self.skipped = [path for path, ok in zip(self.paths, good, strict=True) if not ok]
+            good = list(pool.map(self._decodes, range(len(self))))
+        self.skipped = [path for path, is_good in zip(self.paths, good, strict=True) if not is_good]
         if not any(good):
             raise ValueError(f"none of the images in {self.root} can be read: {some(self.skipped)}")
         columns: list[list[Any]] = [self.paths, self.relative_paths, self.targets, self.label_sets or []]
         for column in columns:
             column[:] = list(compress(column, good))
 
+    def _decodes(self, index: int) -> bool:
+        try:
+            return bool(self.image(index))
+        except Question:  # the file is sound
+            raise
+        except ValueError:
+            return False
 
-def _decodes(path: str) -> bool:
-    try:
-        return bool(open_image(path))
-    except ValueError:
-        return False
+
+def _known(classes: Any, count: int | None, order: str | None) -> Outputs:
+    listed = None if classes is None else ClassList(read_classes(classes)).fitted(count)
+    return Outputs(count, listed, is_stated=listed is not None, order=order)

@@ -1,167 +1,199 @@
-"""Matches labels to a model's outputs by name, never by their position in the validation data."""
+"""Matches labels to a model's outputs: by name where there is a class list, and otherwise by an order beyond doubt."""
 
 import difflib
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
+from ..scoring.result import Result
 from .classes import WORDNET_ID, imagenet_lines, is_header
+from .names import ClassList, imagenet_names, plain
+from .orders import Numbering, answers_for, by_name, by_number, check_order, in_order
+from .questions import GIVE_CLASSES, Answer, Question
 from .text import some, whole_number
 
-# What may stand in for a class list.
-NUMBERS, IMAGENET, SORTED = "the labels' own numbers", "ImageNet-1k", "the data's sorted class names"
+IMAGENET = "ImageNet-1k"
+NUMBERS = "the labels' own numbers"
+_SOURCES = {"index": NUMBERS, "sorted": "the data's sorted class names", "natural": "the data's names in natural order"}
 _MOST_NUMBERED = 1_000_000
 
 
-def plain(name: str) -> str:
-    """A name without the differences that do not matter: case, underscores, hyphens and spacing."""
-    return " ".join(re.sub(r"[_\-]", " ", unicodedata.normalize("NFKC", name)).replace("’", "'").casefold().split())
+@dataclass(frozen=True)
+class Outputs:
+    """What is known of a model's outputs."""
+
+    count: int | None = None
+    classes: ClassList | None = None
+    is_stated: bool = False  # the user gave that list
+    is_assumed: bool = False  # it is that of the pretrained weights, which were trained further
+    order: str | None = None  # as the user stated it
+    trained_order: str | None = None  # as the checkpoint's trainer is known to number classes
 
 
-class ClassList:
-    """The names of a model's outputs. ImageNet classes also answer to their WordNet ids and synonyms."""
-
-    def __init__(self, entries: Sequence[str]) -> None:
-        self.entries = list(entries)
-        self._ids = [entry[:9].lower() if WORDNET_ID.match(entry) else None for entry in entries]
-        self._own = [entry[9:].strip(" \t,_") if id_ else entry for entry, id_ in zip(entries, self._ids, strict=True)]
-        if not any(self._ids) and _is_imagenet(self._own):
-            self._ids = list(_imagenet())
-        self._has_ids = any(self._ids)
-        known = [_imagenet().get(id_ or "", "") for id_ in self._ids]
-        self._texts = [[text for text in pair if text] for pair in zip(self._own, known, strict=True)]
-        self.names = [
-            texts[0].split(",")[0] if id_ and texts else entry
-            for entry, id_, texts in zip(entries, self._ids, self._texts, strict=True)
-        ]
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def find(self, label: str) -> list[int]:
-        """The classes that a label may name: those of the closest kind of match."""
-        if self._has_ids:
-            if (id_ := WORDNET_ID.search(label)) and (found := self._tables[1].get(id_[0].lower())):
-                return sorted(found)
-        elif found := self._tables[0].get(label):  # among ImageNet's, "Cardigan" is no safer than "cardigan"
-            return sorted(found)
-        elif id_ := WORDNET_ID.fullmatch(label):  # a list of plain names, for folders of ids
-            name = _imagenet().get(id_[0].lower(), label).split(",")[0]
-            label = label if plain(name) in ("crane", "maillot", "cardigan") else name
-        return sorted(self._tables[1].get(plain(label)) or self._tables[2].get(plain(label)) or ())
-
-    @cached_property
-    def _tables(self) -> list[dict[str, set[int]]]:
-        """As written; ids, whole names and first names; further synonyms."""
-        tables: list[dict[str, set[int]]] = [defaultdict(set) for _ in range(3)]
-        for index, (entry, id_, texts) in enumerate(zip(self.entries, self._ids, self._texts, strict=True)):
-            tables[0][entry].add(index)
-            if id_:
-                tables[1][id_].add(index)
-            for text in texts:
-                first, *synonyms = text.split(",")
-                tables[1][plain(text)].add(index)
-                tables[1 if id_ else 2][plain(first)].add(index)
-                for synonym in synonyms:
-                    tables[2][plain(synonym)].add(index)
-        return tables
-
-
-class Matched(NamedTuple):
-    outputs: dict[str, int]  # of each label
+@dataclass(frozen=True)
+class Matched:
+    outputs: Numbering
     classes: ClassList
-    source: str | None  # what stood in for a class list, if none was given
+    source: str | None = None  # what stood in for a class list, if none was used
+    is_assumed: bool = False  # nothing says that the order is right, so the result has to bear it out
+    other_readings: dict[str, Numbering] = field(default_factory=dict)
 
 
-def match(labels: Iterable[str], classes: ClassList | None, outputs: int | None = None) -> Matched:
-    """The output that each label names. `outputs` is how many the model has, if that is known."""
-    distinct, source = sorted(set(labels)), None
-    if classes is None:
-        classes, source = _assume(distinct, outputs)
-    if outputs is None and is_header(classes.entries[0]) and not any(classes.find(one) == [0] for one in distinct):
-        outputs = len(classes) - 1
-    classes = fit(classes, outputs)
-    found = {label: classes.find(label) for label in distinct}
-    numbers = _numbers(distinct)
-    if len(numbers) == len(distinct):
-        named = {whole_number(name): index for index, name in enumerate(classes.entries) if name.isdecimal()}
-        for label, number in numbers.items():
-            index = named.get(number, len(classes)) if named else number
-            found[label] = found[label] or ([index] if index < len(classes) else [])
+def match(
+    labels: Iterable[str], known: Outputs, own_order: list[str] | None = None, in_folders: bool = False
+) -> Matched:
+    """`own_order` is the data's own list of its classes, if any. `in_folders` says that the labels are folder names."""
+    check_order(known.order)
+    distinct = sorted(set(labels))
+    is_overruled = known.is_assumed and known.order in ("sorted", "natural")
+    if known.classes is None or is_overruled:
+        matched = _without_list(distinct, known, own_order, in_folders)
+    else:
+        matched = _with_list(distinct, known.classes, known)
+    return replace(matched, is_assumed=matched.is_assumed and known.order is None)
 
-    if unknown := [label for label in distinct if not found[label]]:
-        unknown = [label for label in unknown if label not in numbers] or unknown  # one stray word spoils the numbers
+
+def check_result(result: Result, matched: Matched) -> None:
+    """Refuse a figure whose class order was assumed, if the outputs show another."""
+    pairs = result.mismatch() if matched.is_assumed else []
+    if not pairs:
+        return
+    label_of = {output: label for label, output in matched.outputs.items()}
+    shown = [f"{label_of.get(label, str(label))} is output {output}, not {label}" for label, output in pairs]
+    answers = [
+        Answer({"class_order": order}, "gives the order that the outputs show")
+        for order, reading in matched.other_readings.items()
+        if all(reading.get(label_of.get(label, "")) == output for label, output in pairs)
+    ]
+    own = next((order for order, source in _SOURCES.items() if source == matched.source), "index")
+    raise Question(
+        f"the labels and the model's outputs are in different orders: to the model, {some(shown, 6)}",
+        *answers[:1],
+        GIVE_CLASSES,
+        Answer(
+            {"class_order": own}, f"only if the order is right, and the model does score {result.accuracy_at(1):.2%}"
+        ),
+    )
+
+
+def _with_list(labels: list[str], classes: ClassList, known: Outputs) -> Matched:
+    count = known.count
+    if count is None and is_header(classes.entries[0]) and not any(classes.find(label) == [0] for label in labels):
+        count = len(classes) - 1
+    classes = classes.fitted(count)
+    found = {label: classes.find(label) for label in labels}
+    numbered = _by_number_in(classes, labels)
+    takes_numbers = bool(numbered) and not all(found.values())
+    for label, index in numbered.items():
+        found[label] = found[label] or [index]
+
+    other_readings = by_name(labels) if known.is_assumed else {}
+    _require_one_each(found, classes, other_readings)
+    is_assumed = known.is_assumed or (takes_numbers and not known.is_stated)
+    return Matched({label: indices[0] for label, indices in found.items()}, classes, None, is_assumed, other_readings)
+
+
+def _by_number_in(classes: ClassList, labels: list[str]) -> Numbering:
+    """Where all labels are numbers: the class of that name if the list has numbers as names, else of that place."""
+    places = by_number(labels, len(classes), classes.first)
+    if places is None:
+        return {}
+    named = {whole_number(name): index for index, name in enumerate(classes.entries) if name.isdecimal()}
+    if named:
+        return {label: named[whole_number(label)] for label in labels if whole_number(label) in named}
+    return {label: place for label, place in places.items() if place in range(len(classes))}
+
+
+def _require_one_each(found: dict[str, list[int]], classes: ClassList, readings: dict[str, Numbering]) -> None:
+    unknown = [label for label, indices in found.items() if not indices]
+    if unknown:
+        unknown = [label for label in unknown if whole_number(label) is None] or unknown  # one word spoils the numbers
         close = difflib.get_close_matches(plain(unknown[0]), [plain(name) for name in classes.names[:30_000]], 1, 0.75)
-        raise ValueError(
-            f"{len(unknown):,} of {len(distinct):,} labels match none of the {len(classes):,} classes "
-            f"({some(classes.names)}): {some(unknown)}. "
-            + (f"Is {unknown[0]!r:.80} meant to be {close[0]!r}? " if close else "")
-            + "Give the model's class list (--classes, classes=), or a label file (--labels, labels=)"
+        is_typo = close and whole_number(unknown[0]) is None
+        raise Question(
+            f"{len(unknown):,} of {len(found):,} labels match none of the {len(classes):,} classes "
+            f"({some(classes.names)}): {some(unknown)}"
+            + (f". Perhaps {unknown[0]!r:.80} is meant to be {close[0]!r}" if is_typo else ""),
+            GIVE_CLASSES,
+            *(answers_for(readings) if readings else ()),
         )
     for label, indices in found.items():
         if len(indices) > 1:
             choices = some((f"{index}: {classes.entries[index]}" for index in indices), 4)
             raise ValueError(f"the label {label!r} is ambiguous: it names {choices}. Use an id or a distinct name")
-    return Matched({label: indices[0] for label, indices in found.items()}, classes, source)
 
 
-def fit(classes: ClassList, outputs: int | None) -> ClassList:
-    """The list, less a heading that makes it longer than the model's outputs."""
-    extra = 0 if outputs is None else len(classes) - outputs
-    if 0 < extra <= 4 and is_header(classes.entries[extra - 1]):
-        return ClassList(classes.entries[extra:])
-    if extra:
-        raise ValueError(
-            f"the class list has {len(classes):,} names ({some(classes.names)}), but the model has {outputs:,} "
-            "outputs; it needs one name for each, in the model's order"
+def _without_list(labels: list[str], known: Outputs, own_order: list[str] | None, in_folders: bool) -> Matched:
+    if known.order is None and known.count in (None, 1000) and all(map(_is_imagenet_id, labels)):
+        return replace(
+            _with_list(labels, ClassList(imagenet_lines()), replace(known, is_assumed=True)), source=IMAGENET
         )
-    return classes
+    spelt = _one_spelling_each(labels, known.count)
+    names = sorted(set(spelt.values()))
+    numbers = by_number(names, known.count)
+    count = known.count or (max(numbers.values()) + 1 if numbers else len(names))
+    readings = _readings(names, numbers, count, own_order)
+    order = known.order or _only_order(names, count, readings, known, in_folders or numbers is None)
+    if order not in readings:
+        raise Question(f"the labels ({some(names)}) do not fit {count:,} outputs in {order} order", GIVE_CLASSES)
+
+    reading = readings[order]
+    name_of = {output: name for name, output in reading.items()}
+    classes = ClassList([name_of.get(output, str(output)) for output in range(count)])
+    source = "the label file's own order" if order == "index" and numbers is None else _SOURCES[order]
+    return Matched({label: reading[spelt[label]] for label in labels}, classes, source, True, readings)
 
 
-def _numbers(labels: list[str]) -> dict[str, int]:
-    return {label: number for label in labels if (number := whole_number(label)) is not None}
+def _readings(
+    names: list[str], numbers: Numbering | None, count: int, own_order: list[str] | None
+) -> dict[str, Numbering]:
+    """Every order under which the labels fit the outputs."""
+    readings = {}
+    if numbers is not None and max(numbers.values()) < min(count, _MOST_NUMBERED):
+        readings["index"] = numbers
+    elif own_order is not None and len(own_order) == count and set(names) <= set(own_order):
+        readings["index"] = in_order(own_order)
+    return readings | by_name(names) if len(names) <= count <= _MOST_NUMBERED else readings
 
 
-def _assume(labels: list[str], outputs: int | None) -> tuple[ClassList, str]:
-    if len(numbers := _numbers(labels)) == len(labels):
-        count = outputs or max(numbers.values()) + 1
-        if count == len(labels) <= max(numbers.values()) and sorted(labels, key=numbers.__getitem__) == labels:
-            return ClassList(labels), SORTED  # 1, 2, 3 for three outputs cannot be indices
-        if count <= _MOST_NUMBERED:
-            return ClassList([str(index) for index in range(count)]), NUMBERS
-    ids = (WORDNET_ID.search(label) for label in labels)
-    if outputs in (None, 1000) and all(id_ and id_[0].lower() in _imagenet() for id_ in ids):
-        return ClassList(imagenet_lines()), IMAGENET
-    spellings = {plain(label): label for label in labels}
-    if len(spellings) == outputs:
-        labels = sorted(spellings.values())
-    elif twice := [label for label in labels if spellings[plain(label)] != label]:
-        raise ValueError(
-            f"cannot tell whether {twice[0]!r} and {spellings[plain(twice[0])]!r} are one class or two. "
-            "Spell them alike, or give the model's class list (--classes, classes=)"
-        )
-    if outputs not in (None, len(labels)):
-        raise ValueError(
-            f"the data has {len(labels):,} classes ({some(labels)}) and the model has {outputs:,} outputs, so their "
-            "sorted names cannot say which output is which. Give the model's class list (--classes, classes=)"
-        )
-    return ClassList(labels), SORTED
+def _only_order(names: list[str], count: int, readings: dict[str, Numbering], known: Outputs, were_sorted: bool) -> str:
+    """The order, where there is no doubt. `were_sorted` is False for numbers in a label file, which nobody sorts."""
+    has_all = len(names) == count
+    if "index" in readings and not were_sorted:
+        return "index"
+    if has_all and known.trained_order in readings:
+        return str(known.trained_order)
+    if has_all and readings:
+        first, *others = readings.values()
+        if all(other == first for other in others):
+            return "sorted"
+        raise Question("nothing says which output is which class, and the usual orders differ", *answers_for(readings))
+    if "index" in readings and _sorts_as_numbers(names, count):
+        return "index"
+    doubt = f"the data has {len(names):,} classes ({some(names)}) and the model has {count:,} outputs"
+    as_numbers = answers_for({"index": readings["index"]}) if "index" in readings else []
+    raise Question(f"{doubt}, so nothing says which output is which class", *as_numbers, GIVE_CLASSES)
 
 
-@cache
-def _imagenet() -> dict[str, str]:
-    return {line[:9]: line[10:] for line in imagenet_lines()}
+def _sorts_as_numbers(names: list[str], count: int) -> bool:
+    """Whether the folders of all `count` classes, written as these are, would sort as their numbers do."""
+    digits = len(str(count - 1))
+    return all(len(name) >= digits for name in names) and (digits == 1 or any(name[0] == "0" for name in names))
 
 
-def _is_imagenet(names: list[str]) -> bool:
-    """Published lists of ImageNet's names differ in wording here and there, but most are in their places."""
-    if len(names) != 1000:
-        return False
-    pairs = zip(names, _imagenet().values(), strict=True)
-    known = {plain(text.split(",")[0]) for text in _imagenet().values()}
-    same = [plain(name.split(",")[0]) in map(plain, text.split(",")) for name, text in pairs]
-    moved = sum(plain(name.split(",")[0]) in known for name, ok in zip(names, same, strict=True) if not ok)
-    return sum(same) >= 600 and moved == 0
+def _is_imagenet_id(label: str) -> bool:
+    id_ = WORDNET_ID.search(label)
+    return id_ is not None and id_[0].lower() in imagenet_names()
+
+
+def _one_spelling_each(labels: list[str], count: int | None) -> dict[str, str]:
+    """The spellings ant and Ant are one class only where the number of outputs says so; 3 and 3.0 always are."""
+    numbers = by_number(labels, None)
+    kinds: Mapping[str, int | str] = numbers or {label: plain(label) for label in labels}
+    usual = {kinds[label]: label for label in labels}
+    if numbers or len(usual) in (count, len(labels)):
+        return {label: usual[kinds[label]] for label in labels}
+    twice = next(label for label in labels if usual[kinds[label]] != label)
+    raise Question(
+        f"cannot tell whether {twice!r} and {usual[kinds[twice]]!r} are one class or two, unless you spell them alike",
+        GIVE_CLASSES,
+    )

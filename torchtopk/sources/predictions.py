@@ -1,5 +1,6 @@
 """Reads a prediction CSV back into a Result."""
 
+import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
@@ -25,9 +26,7 @@ def read_predictions(path: str | PathLike[str]) -> Result:
         table = rows(path, file, separator)
         header = next((cells for _, cells in table if _is_header(cells)), None)
         if header is None:
-            raise ValueError(
-                f"{path} is not a prediction file: expected the columns {some(_NEEDED, 8)} of --predictions"
-            )
+            raise ValueError(f"{path} is not a prediction file: expected the columns {some(_NEEDED, 8)}")
         return _read_rows(path, {name.lower(): column for column, name in enumerate(header)}, table)
 
 
@@ -49,14 +48,14 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
     has_loss, kind, num_classes = False, "", 0
     for line, cells in table:
         try:
-            place, true, num_classes = map(int, whole_cells(cells))
+            place, true, num_classes = _integers(whole_cells(cells))
             index.append(place)
             target.append(true)
-            classes.extend(map(int, class_cells(cells)))
+            classes.fromlist(_integers(class_cells(cells)))
             own_loss, *chances = _reals(real_cells(cells))
             loss.append(own_loss)
             probabilities.fromlist(chances)
-            paths.append(cells[column["path"]].removeprefix("'"))
+            paths.append(_path(cells[column["path"]]))
             has_loss = has_loss or bool(cells[column["loss"]])
             kind = cells[column["outputs"]]
         except (ValueError, IndexError, OverflowError) as error:
@@ -86,6 +85,22 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
 def _cells_at(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
     """`itemgetter` alone gives no tuple for one column."""
     return itemgetter(*columns) if len(columns) > 1 else itemgetter(slice(columns[0], columns[0] + 1))
+
+
+def _path(cell: str) -> str:
+    """Without the mark that keeps it text. The bytes of a name that is not UTF-8 were written as escapes."""
+    path = cell.removeprefix("'")
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), path) if "\\" in path else path
+
+
+def _integers(cells: Sequence[str]) -> list[int]:
+    try:
+        return list(map(int, cells))
+    except ValueError:  # saved again as 3.0
+        numbers = _reals(cells)
+        if not all(number.is_integer() for number in numbers):
+            raise
+        return list(map(int, numbers))
 
 
 def _reals(cells: Sequence[str]) -> list[float]:

@@ -2,96 +2,154 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral, Real
 from typing import Any
 
+from .text import some
+
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+FORMAT = 2
+_MOST_PIXELS = 8192
+
+Sides = int | tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`Recipe(224, mean, std, crop=0.875).transform()` resizes the short side to 256 and crops 224 from it."""
+    """All that is done to an image on its way to the model.
 
-    size: int
+    >>> print(Recipe(224, 0.5, 0.5, crop=0.875))
+    resize 256 (bilinear), crop 224, mean 0.5, std 0.5
+    >>> print(Recipe(None, 0, 1, resize=(48, 64)))
+    resize 48x64 (bilinear), mean 0, std 1
+
+    Args:
+        size: The crop from the centre: one side or (height, width). None for no crop.
+        mean: One number, or one for each channel.
+        std: The same.
+        crop: The fraction that the crop keeps: the short side is first resized to `size / crop`. None for no resize.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
+        grey: Convert to one channel.
+        squash: Resize both sides to `size / crop`, changing the shape.
+        resize: As `transforms.Resize` takes it: the short side, or (height, width). It replaces `crop` and `squash`.
+        upright: Whether EXIF rotation is applied when the file is read.
+    """
+
+    size: Sides | None
     mean: Sequence[float]
     std: Sequence[float]
-    crop: float = 1.0
+    crop: float | None = 1.0
     interpolation: str = "bilinear"
     grey: bool = False
-    squash: bool = False  # resize both sides, changing the shape
+    squash: bool = False
+    resize: Sides | None = None
+    upright: bool = True
 
     def __post_init__(self) -> None:
-        if not 1 <= self.size <= 8192:
-            raise ValueError(f"size must be from 1 to 8192 pixels, got {self.size}")
-        if not 0.1 <= self.crop <= 2:
+        for name in ("size", "resize"):
+            object.__setattr__(self, name, _read_sides(name, getattr(self, name)))
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, _read_channels(name, getattr(self, name), self.grey))
+        if min(self.std) <= 0:
+            raise ValueError(f"std must be above 0, got {list(self.std)}")
+        if self.crop is not None and not 0.1 <= self.crop <= 2:
             raise ValueError(f"crop is the fraction of the resized image that is kept, such as 0.875; got {self.crop}")
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, got {self.interpolation!r}")
-        if not {len(self.mean), len(self.std)} <= {1, 1 if self.grey else 3} or min(self.std) <= 0:
-            raise ValueError(
-                f"mean and std take one number{' for grey images' if self.grey else ' or three'}, and std is above 0; "
-                f"got mean {list(self.mean)} and std {list(self.std)}"
-            )
 
     @classmethod
-    def of_torchvision(cls, weights: Any, trained: Mapping[str, Any] | None = None) -> "Recipe":
-        """`trained` holds the arguments of torchvision's training script, which take precedence."""
-        preset, trained = weights.transforms(), trained or {}
-        size, resize = (
-            trained.get("val_crop_size", preset.crop_size[0]),
-            trained.get("val_resize_size", preset.resize_size[0]),
-        )
-        crop = math.nextafter(size / resize, 0)  # so that rounding down gives the same side back
-        return cls(
-            size, tuple(preset.mean), tuple(preset.std), crop, trained.get("interpolation", preset.interpolation.value)
-        )
-
-    @classmethod
-    def of_timm(cls, config: Mapping[str, Any]) -> "Recipe | None":
-        """At the training size. None for the few recipes that pad or are not square."""
-        channels, height, width = config["input_size"]
-        if height != width or config.get("crop_mode") == "border" or config["interpolation"] not in INTERPOLATIONS:
-            return None
-        mean, std, squash = tuple(config["mean"]), tuple(config["std"]), config.get("crop_mode") == "squash"
-        return cls(height, mean, std, config.get("crop_pct") or 0.875, config["interpolation"], channels == 1, squash)
-
-    @classmethod
-    def override(cls, base: "Recipe | None", **changes: Any) -> "Recipe":
-        """`base` with the changes that are not None. With no base, nothing is guessed."""
-        changes = {name: value for name, value in changes.items() if value is not None}
-        if base is not None:
-            return replace(base, **changes)
-        if missing := [f"--{name}" for name in ("size", "mean", "std") if name not in changes]:
-            raise ValueError(
-                "this model comes with no preprocessing, and a guess would give wrong figures. "
-                f"Give {', '.join(missing)} as in training (--mean 0 --std 1 for none; also --crop, --interpolation, "
-                "--grey), or --transform file.py:factory"
-            )
-        return cls(**changes)
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Recipe":
+        """From `to_dict`, of this or any earlier release."""
+        values = dict(stored)
+        version = values.pop("format", 1)
+        if version not in range(1, FORMAT + 1):
+            raise ValueError(f"expected a recipe of format 1 to {FORMAT}, got format {version!r}")
+        unknown = values.keys() - {field.name for field in fields(cls)}
+        missing = {"size", "mean", "std"} - values.keys()
+        if unknown or missing:
+            raise ValueError(f"a recipe has no {some(unknown)}" if unknown else f"a recipe needs {some(missing)}")
+        if version == 1:  # which read images as they are stored
+            values.setdefault("upright", False)
+        return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
         """To save in a checkpoint under "preprocessing", where `load_model` and the command find it."""
-        return asdict(self)
+        return {"format": FORMAT, **asdict(self)}
+
+    def changed(self, **changes: Any) -> "Recipe":
+        """A new `resize` goes without a crop, unless there is a new `size` too."""
+        if "resize" in changes and "crop" in changes:
+            raise ValueError("resize and crop both say what the image is resized to; give one")
+        implied: dict[str, Any] = {}
+        if "resize" in changes:
+            implied = {"size": None}
+        elif "crop" in changes:
+            implied = {"resize": None, "size": self.size or self.resize}
+        return replace(self, **implied | changes)
 
     @property
-    def resize(self) -> int:
-        return math.floor(self.size / self.crop)
+    def resized_to(self) -> Sides | None:
+        if self.resize is not None or self.size is None or self.crop is None:
+            return self.resize
+        if isinstance(self.size, tuple):
+            return math.floor(self.size[0] / self.crop), math.floor(self.size[1] / self.crop)
+        side = math.floor(self.size / self.crop)
+        return (side, side) if self.squash else side
+
+    @property
+    def has_one_shape(self) -> bool:
+        """Whether every image comes out in the same size, so that they can be batched."""
+        return self.size is not None or isinstance(self.resized_to, tuple)
 
     def transform(self, same_as: tuple[int, int] | None = None) -> Any:
         """For Pillow images. If all are known to be `same_as` (channels, side), steps that do nothing are left out."""
         from torchvision import transforms
 
         channels, side = same_as or (3, None)
-        steps = [] if channels == (1 if self.grey else 3) else [transforms.Grayscale(1 if self.grey else 3)]
-        if not side == self.size == self.resize:
-            interpolation = transforms.InterpolationMode(self.interpolation)
-            steps += [
-                transforms.Resize([self.resize] * (1 + self.squash), interpolation),
-                transforms.CenterCrop(self.size),
-            ]
-        return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(self.mean, self.std)])
+        wanted_channels = 1 if self.grey else 3
+        steps = [] if channels == wanted_channels else [transforms.Grayscale(wanted_channels)]
+        keeps_size = {self.resized_to, self.size} <= {None, side, (side, side)}
+        if self.resized_to is not None and not keeps_size:
+            steps.append(transforms.Resize(self.resized_to, transforms.InterpolationMode(self.interpolation)))
+        if self.size is not None and not keeps_size:
+            steps.append(transforms.CenterCrop(self.size))
+        transform = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(self.mean, self.std)])
+        transform.upright = self.upright  # for the ImageSet that is given it
+        return transform
 
     def __str__(self) -> str:
-        mean, std = (" ".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        resize = f"{self.resize}x{self.resize}" if self.squash else self.resize
-        return f"{'grey, ' * self.grey}resize {resize} ({self.interpolation}), crop {self.size}, mean {mean}, std {std}"
+        steps = ["grey"] if self.grey else []
+        if self.resized_to is not None:
+            steps.append(f"resize {_shown(self.resized_to)} ({self.interpolation})")
+        if self.size is not None:
+            steps.append(f"crop {_shown(self.size)}")
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            steps.append(" ".join([name, *(f"{value:g}" for value in values)]))
+        return ", ".join(steps if self.upright else [*steps, "EXIF rotation ignored"])
+
+
+def _read_sides(name: str, value: Any) -> Sides | None:
+    if value is None:
+        return None
+    sides = list(value) if isinstance(value, list | tuple) else [value]
+    if (
+        len(sides) > 2
+        or not sides
+        or not all(isinstance(one, Integral) and 0 < int(one) <= _MOST_PIXELS for one in sides)
+    ):
+        raise ValueError(f"{name} is one side or two, each from 1 to {_MOST_PIXELS} pixels; got {value!r}")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+def _read_channels(name: str, value: Any, is_grey: bool) -> tuple[float, ...]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    numbers = list(value) if isinstance(value, list | tuple) else [value]
+    counts, expected = ((1,), "one number for grey images") if is_grey else ((1, 3), "one number or three")
+    if len(numbers) not in counts or not all(isinstance(one, Real) and math.isfinite(one) for one in numbers):
+        raise ValueError(f"{name} takes {expected}, got {value!r}")
+    return tuple(map(float, numbers))
+
+
+def _shown(sides: Sides) -> str:
+    return str(sides) if isinstance(sides, int) else f"{sides[0]}x{sides[1]}"

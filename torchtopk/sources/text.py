@@ -13,6 +13,7 @@ from typing import IO, Any, TextIO
 
 MAX_BYTES = 256 << 20
 MAX_NESTING = 32
+SEPARATORS = "\t;,|"
 _SAMPLE_BYTES = 1 << 20
 Row = tuple[int, list[str]]  # a line number and its cells
 
@@ -65,10 +66,6 @@ def _encoding_of(raw: IO[bytes]) -> str:
     return "utf-8-sig" if found in ("utf-8", None) else str(found)
 
 
-def is_json(path: Path, text: str) -> bool:
-    return path.suffix.lower() == ".json" or text.lstrip()[:2] in ('{"', '["', "[[", "{\n", "[\n", "{\r", "[\r")
-
-
 def parse_json(path: Path, text: str) -> Any:
     def no_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
@@ -112,5 +109,5 @@ def rows(path: Path, text: str | TextIO, separator: str) -> Iterator[Row]:
 def best_separator(path: Path, text: str, fits: Callable[[list[str]], bool]) -> str | None:
     """The separator under which most of the first rows fit, or None if none does."""
     start = text[:100_000]
-    counts = {one: sum(fits(cells) for _, cells in islice(rows(path, start, one), 200)) for one in "\t;,|"}
+    counts = {one: sum(fits(cells) for _, cells in islice(rows(path, start, one), 200)) for one in SEPARATORS}
     return max(counts, key=counts.__getitem__) if any(counts.values()) else None

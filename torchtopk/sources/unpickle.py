@@ -3,6 +3,7 @@
 import argparse
 import collections
 import datetime
+import os
 import pathlib
 import pickle
 import re
@@ -10,12 +11,15 @@ import types
 import warnings
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-TRUST = "If you trust the file, pass --trust (trust=True), which lets it run code"
+from .questions import TRUST, Question
+
+_ARCHIVE, _LEGACY = "a torch archive", "a torch file of the old kind"
+_TORCHSCRIPT, _EXPORTED = "a TorchScript program", "a torch.export program"
 
 
 class Inert:
@@ -41,39 +45,78 @@ def _stand_in(name: str) -> type:
 
 
 def open_file(path: Path, trust: bool) -> Any:
-    """The file's contents, on the CPU."""
+    """One whole version of the file's contents, on the CPU. They are read, not mapped: training may overwrite it."""
     if not path.is_file():
         raise FileNotFoundError(
             f"expected a checkpoint, but {path} {'is a folder' if path.is_dir() else 'does not exist'}"
         )
-    try:
-        if path.suffix.lower() == ".safetensors":
-            from safetensors.torch import load_file
+    with path.open("rb") as file:
+        version = _version(file)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                contents = _read(path, file, trust)
+        except Exception as error:  # a damaged file fails in many ways
+            if _version(file) == version:
+                raise _explained(error, path, trust) from None
+        if _version(file) != version:
+            raise ValueError(f"{path} was written to while it was being read; try again, or score a copy")
+    return contents
 
-            return load_file(path)
-        archive = zipfile.is_zipfile(path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            if trust:
-                return torch.load(path, map_location="cpu", weights_only=False)
-            already = torch.serialization.get_safe_globals()  # leaving the block would take these off the user's list
-            with torch.serialization.safe_globals([one for one in _harmless() if one not in already]):
-                unknown = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
-                with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
-                    # Mapped, so that an optimiser's state is never read.
-                    return torch.load(path, map_location="cpu", weights_only=True, mmap=archive)
-    except Exception as error:  # a damaged file fails in many ways
-        if isinstance(error, OSError) and error.filename:
-            raise
-        if named := re.search(r"GLOBAL ([\w.]+)|it calls ([\w.]+)|but got <class '([\w.]+)'>", str(error)):
-            name = named[named.lastindex or 0].removeprefix(f"{__name__}.")
-            raise ValueError(f"{path} cannot be opened without running code: it uses {name}. {TRUST}") from None
-        if "TorchScript" in str(error):
-            raise ValueError(f"{path} is a TorchScript program, not weights; save model.state_dict()") from None
-        if trust and isinstance(error, ImportError | AttributeError):
-            raise ValueError(f"{path} needs code that cannot be imported: {error}") from None
-        detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition('. ')[0]:.120})"
-        raise ValueError(f"{path} is truncated, damaged or not a checkpoint{detail}") from None
+
+def _version(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _read(path: Path, file: BinaryIO, trust: bool) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        from safetensors.torch import load
+
+        return load(file.read())
+    kind = _kind_of(file)
+    file.seek(0)
+    if not trust and kind not in (_ARCHIVE, _LEGACY):
+        raise Question(f"{path} is {kind}, which cannot be opened without running code", TRUST)
+    if kind == _TORCHSCRIPT:
+        return torch.jit.load(file, map_location="cpu")
+    if kind == _EXPORTED:
+        return torch.export.load(file).module()
+    if trust:
+        return torch.load(file, map_location="cpu", weights_only=False)
+    already = torch.serialization.get_safe_globals()  # leaving the block would take these off the user's list
+    with torch.serialization.safe_globals([one for one in _harmless() if one not in already]):
+        unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file) if kind == _ARCHIVE else []
+        file.seek(0)
+        with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
+            return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _kind_of(file: BinaryIO) -> str:
+    start, kind = file.read(2), _LEGACY
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            members = {name.partition("/")[2] or name: name for name in archive.namelist()}
+            if "constants.pkl" in members:
+                return _TORCHSCRIPT
+            if members.keys() & {"archive_format", "serialized_exported_program.json"}:
+                return _EXPORTED
+            with archive.open(members["data.pkl"]) as pickled:
+                start, kind = pickled.read(2), _ARCHIVE
+    return f"saved with pickle protocol {start[1]}" if start in (b"\x80\x04", b"\x80\x05") else kind
+
+
+def _explained(error: Exception, path: Path, trust: bool) -> Exception:
+    if isinstance(error, Question):
+        return error
+    named = re.search(r"GLOBAL ([\w.]+)|it calls ([\w.]+)|but got <class '([\w.]+)'>", str(error))
+    if named:
+        name = named[named.lastindex or 0].removeprefix(f"{__name__}.")
+        return Question(f"{path} cannot be opened without running code: it uses {name}", TRUST)
+    if trust and isinstance(error, ImportError | AttributeError):
+        return ValueError(f"{path} needs code that cannot be imported: {error}")
+    detail = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error).partition('. ')[0]:.120})"
+    return ValueError(f"{path} is truncated, damaged or not a checkpoint{detail}")
 
 
 def _harmless() -> list[Any]:

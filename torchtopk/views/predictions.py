@@ -4,8 +4,8 @@ import csv
 from collections.abc import Sequence
 from functools import cache
 
+from ..files import StrPath, replacing
 from ..scoring.result import Result
-from .files import StrPath, replacing
 from .names import Names
 
 _CHUNK = 10_000

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from ..files import StrPath, check_writable, replacing
+from ..scoring import wording
 from ..scoring.result import Result
-from .files import StrPath, check_writable, replacing
 from .names import Names, printable
 from .pictures import choose_rows, picture
 from .plots import MATRIX_CLASSES, plot_calibration, plot_confusion, plot_history
@@ -58,6 +59,9 @@ def write_report(
     environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format, "name": lambda i: printable(names[i])}
     page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
         result=result,
+        percent_of=wording.percent,
+        span=wording.span,
+        coverage=wording.coverage,
         about=about or {},
         rows=sorted(weakest, key=lambda row: row["class"]),
         present=len(present),

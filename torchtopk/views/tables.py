@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
+from ..scoring.wording import caution, coverage, percent, span
 from .names import Names, printable
+
+_PAIRS_SHOWN = 4
 
 
 def format_about(about: Mapping[str, str]) -> str:
@@ -14,23 +17,33 @@ def format_about(about: Mapping[str, str]) -> str:
 def format_result(result: Result, about: Mapping[str, str]) -> str:
     """How the figures were obtained, then the figures."""
     rows = [["", "accuracy", "hits", "95% interval"]]
-    rows += [[f"top-{k}", result.percent(k), f"{result.count_hits(k):,}", result.span(k)] for k in result.k]
-    rows += [["loss", f"{result.loss:.4f}", "", ""]] * (not result.label_sets)
-    return f"{format_about(dict(about, scored=result.coverage()))}\n\n{_aligned(rows, 1)}"
+    rows += [[f"top-{k}", percent(result, k), f"{result.count_hits(k):,}", span(result, k)] for k in result.k]
+    if not result.label_sets:
+        rows.append(["loss", f"{result.loss:.4f}", "", ""])
+    return f"{format_about(_with_remarks(result, about))}\n\n{_aligned(rows, 1)}"
 
 
 def format_ranking(ranked: Sequence[tuple[Result, Mapping[str, str]]]) -> str:
     """Several results on the same data, in the given order. What they have in common is said once."""
-    first = ranked[0][0]
-    abouts = [dict(about, scored=result.coverage()) for result, about in ranked]
+    ks = ranked[0][0].k
+    abouts = [_with_remarks(result, about) for result, about in ranked]
     common = {name: text for name, text in abouts[0].items() if all(about.get(name) == text for about in abouts)}
-    rows = [["#", "weights", *(f"top-{k}" for k in first.k), "loss", f"top-{first.k[0]} 95% interval"]]
-    notes = []
+    rows = [["#", "weights", *(f"top-{k}" for k in ks), "loss", f"top-{ks[0]} 95% interval"]]
+    notes: dict[str, str] = {}
     for place, ((result, _), about) in enumerate(zip(ranked, abouts, strict=True), 1):
         loss = "" if result.label_sets else f"{result.loss:.4f}"
-        rows.append([str(place), about["weights"], *map(result.percent, result.k), loss, result.span(result.k[0])])
-        notes += [(f"#{place} {name}", text) for name, text in about.items() if name not in (*common, "weights")]
-    return f"{format_about(common | dict(notes))}\n\n{_aligned(rows, 2)}"
+        rows.append([str(place), about["weights"], *(percent(result, k) for k in ks), loss, span(result, ks[0])])
+        notes |= {f"#{place} {name}": text for name, text in about.items() if name not in (*common, "weights")}
+    return f"{format_about(common | notes)}\n\n{_aligned(rows, 2)}"
+
+
+def _with_remarks(result: Result, about: Mapping[str, str]) -> dict[str, str]:
+    remarks = {"scored": coverage(result), "caution": caution(result)}
+    pairs = result.mismatch()
+    if pairs:
+        shown = ", ".join(f"label {label} is output {output}" for label, output in pairs[:_PAIRS_SHOWN])
+        remarks["caution"] = f"labels and outputs look misaligned in {len(pairs):,} classes: {shown}"
+    return dict(about) | {name: text for name, text in remarks.items() if text}
 
 
 def format_predictions(predictions: Predictions, paths: Sequence[str], classes: Sequence[str] | None) -> str:

@@ -44,9 +44,16 @@ def batched(data: Any, options: Options) -> Any:
 
 @contextmanager
 def explaining_batches(data: Any, options: Options) -> Iterator[None]:
-    """Adds to an error that the items of a dataset, which the pass batched, look as if they were batches already."""
+    """Adds the likely cause to an error from a dataset whose items cannot be batched, or are batches already."""
     try:
         yield
+    except TypeError as error:
+        if "default_collate" in str(error) and "PIL." in str(error):
+            raise TypeError(
+                "the dataset gives Pillow images, where the model needs tensors; give it a transform, as in "
+                "ImageSet(folder, transform=recipe.transform())"
+            ) from error
+        raise
     except (ValueError, RuntimeError) as error:
         if type(error) in (ValueError, RuntimeError) and _may_be_batched_twice(data, options):
             error.args = (f"{error}\n\nIf the dataset's items are batches already, pass batch_size=None.",)

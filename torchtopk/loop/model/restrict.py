@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...scoring.outputs import ScorePicker
 from ...scoring.scores import are_probabilities
-from .outputs import ScorePicker
 from .wrappers import device_of, unwrap
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ...datasets import DatasetInfo, label_of
 from ...scoring.inputs import forward_hint
+from ...scoring.outputs import ScorePicker
 from ..batches import is_pair, leaves, to_device
 from ..options import Options
 from .forward import call, labels_of
-from .outputs import ScorePicker
 
 Step = Callable[[Any], tuple[Any, Any]]
 

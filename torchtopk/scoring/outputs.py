@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...scoring.inputs import forward_hint
+from .inputs import forward_hint
 
 
 class ScorePicker:

@@ -3,6 +3,8 @@
 import os
 import secrets
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -52,10 +54,23 @@ def _is_stream(path: Path) -> bool:
 @contextmanager
 def _draft(path: Path) -> Iterator[Path]:
     draft = path.resolve().with_name(f".{secrets.token_hex(8)}.part")
+
+    def remove_and_end(number: int, frame: Any) -> None:
+        draft.unlink(missing_ok=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    # By default SIGTERM ends the process without running `finally`.
+    is_main = threading.current_thread() is threading.main_thread()
+    takes_signal = is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if takes_signal:
+        signal.signal(signal.SIGTERM, remove_and_end)
     try:
         yield draft
     finally:
         draft.unlink(missing_ok=True)
+        if takes_signal:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 @contextmanager

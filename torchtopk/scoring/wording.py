@@ -1,0 +1,68 @@
+"""A Result in words: its own line, and the phrases that the views share."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .result import Result
+
+_ENOUGH_TO_JUDGE = 20  # samples
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def percent(result: "Result", k: int) -> str:
+    shown = f"{result.accuracy[k]:.2%}"
+    return f"{shown} (trivial)" if k in result.trivial else shown
+
+
+def span(result: "Result", k: int) -> str:
+    low, high = result.interval(k)
+    return f"{low:.2%} to {high:.2%}"
+
+
+def coverage(result: "Result") -> str:
+    """The number of samples, with whatever else a reader should know of them."""
+    counts = {
+        "invalid (NaN or +inf)": result.invalid,
+        "repeated": result.repeated,
+        "ignored": result.ignored,
+        "left out": result.left_out,
+    }
+    parts = [counted(result.count, "sample")]
+    parts += [f"{count:,} {name}" for name, count in counts.items() if count]
+    if result.label_sets:
+        parts.append("any acceptable label counts")
+    if result.rank is not None:
+        parts.append(f"rank {result.rank}'s data only")
+    return ", ".join(parts)
+
+
+def caution(result: "Result") -> str | None:
+    """Why the figure may not mean what it seems to."""
+    if result.has_samples and result.mismatch():
+        return "labels and outputs look misaligned: see mismatch()"
+    can_judge = result.count >= _ENOUGH_TO_JUDGE and result.baseline < 1
+    if can_judge and result.accuracy_at(1) <= result.baseline:
+        return "no better than always answering the commonest class"
+    return None
+
+
+def one_line(result: "Result") -> str:
+    parts = [f"top-{k} {percent(result, k)}" for k in result.k]
+    if not result.label_sets:
+        parts.append(f"loss {result.loss:.4f}")
+    parts.append(coverage(result))
+    remark = caution(result)
+    return "  ".join(parts if remark is None else [*parts, f"({remark})"])
+
+
+def notebook_table(result: "Result") -> str:
+    rows = [(f"top-{k}", percent(result, k), span(result, k)) for k in result.k]
+    if not result.label_sets:
+        rows.append(("loss", f"{result.loss:.4f}", ""))
+    body = "".join(f"<tr><th>{name}</th><td>{value}</td><td>{interval}</td></tr>" for name, value, interval in rows)
+    head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
+    caption = "; ".join(filter(None, [coverage(result), caution(result)]))
+    return f"<table><caption>{caption}</caption>{head}{body}</table>"

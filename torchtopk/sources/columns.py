@@ -1,0 +1,160 @@
+"""Chooses the columns of a table of labels: the one that names the images, and the one that labels them."""
+
+import re
+from dataclasses import dataclass
+
+from .classes import WORDNET_ID
+from .finder import Finder
+from .folders import is_image
+from .questions import Answer, Question
+from .tables import Table
+from .text import some, whole_number
+
+_IMAGE_HEADINGS = {"id", "imageid", "image", "img", "file", "filename", "path", "filepath", "imagepath", "imagename"}
+_LABEL_HEADINGS = {
+    "label", "labels", "class", "classname", "classid", "labelname", "labelid", "breed", "category", "target", "species"
+}  # fmt: skip
+_SAMPLE_ROWS = 300
+_TITLE_ROWS = 10
+_ID_AND_BOXES = re.compile(rf"({WORDNET_ID.pattern})(\s+(\d+|{WORDNET_ID.pattern}))+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Columns:
+    names: list[str]  # of the images
+    labels: list[str] | None  # None for a bare list of images
+    classes: list[str] | None = None  # in the file's own order, if it has one
+
+
+def choose_columns(where: str, table: Table, finder: Finder, choice: str | int | None) -> Columns | None:
+    """None if no column names an image."""
+    width = max(map(len, table.rows), default=0)
+    rows = [cells if len(cells) == width else cells + [""] * (width - len(cells)) for cells in table.rows]
+    image = _image_column(where, rows, table.header, finder)
+    if image is None:
+        return None
+    header, body = (table.header, rows) if table.header else _split_off_header(rows, image, finder)
+    columns = [[cells[column] for cells in body] for column in range(width)]
+    others = {column: cells for column, cells in enumerate(columns) if column != image and any(cells)}
+    if not others and choice is None:
+        return Columns(columns[image], None)
+
+    headings = header or [""] * width
+    found = _label_columns(others, headings, choice)
+    if len(found) != 1 and choice is None and (one_hot := _from_one_hot(where, columns[image], others, headings)):
+        return one_hot
+    if len(found) != 1:
+        problem = "several columns could be the label" if choice is None else f"it has no column {choice!r}"
+        answers = [
+            Answer({"label_column": headings[one] or one + 1}, f"if the labels are {some(dict.fromkeys(others[one]))}")
+            for one in list(found or others)[:12]
+        ]
+        raise Question(f"{where}: {problem}", *answers)
+    label = found[0]
+    if headings[label] and not any(headings[label + 1 :]) and max(others) > label:
+        raise ValueError(f"{where}: some rows have more cells than the header; put names with commas in quotes")
+    return Columns(columns[image], _without_boxes(columns[label]), table.classes)
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
+def _image_column(where: str, rows: list[list[str]], header: list[str] | None, finder: Finder) -> int | None:
+    stride = max(1, len(rows) // _SAMPLE_ROWS)
+    for sample in (rows[:_SAMPLE_ROWS] + rows[_SAMPLE_ROWS::stride], rows):  # the folder may hold just a few of them
+        evidence = {}
+        for column, cells in enumerate(zip(*sample, strict=True)):
+            has_image_heading = _has_image_heading(header[column : column + 1] if header else cells, len(rows[0]))
+            places = {cell: finder(cell) for cell in cells}
+            named = [cell for cell, place in places.items() if place is not None]
+            if named:
+                score = is_image(named[0]), has_image_heading, len(named)
+                evidence[column] = score, [places[cell] for cell in cells]
+        if evidence:
+            top = max(score for score, _ in evidence.values())
+            first, *rivals = (column for column, (score, _) in evidence.items() if score == top)
+            if any(evidence[rival][1] != evidence[first][1] for rival in rivals):
+                raise ValueError(f"{where}: cannot tell which column names the images; head them 'file' and 'label'")
+            return first
+    return None
+
+
+def _has_image_heading(cells: tuple[str, ...] | list[str], width: int) -> int:
+    """1 if a cell at the top says that the column names images, -1 if one says that it labels them."""
+    headings = set(map(_heading, cells[:_TITLE_ROWS]))
+    if width > 2:  # an `id` may be the row's number
+        headings.discard("id")
+    return bool(headings & _IMAGE_HEADINGS) - bool(headings & _LABEL_HEADINGS)
+
+
+def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tuple[list[str] | None, list[list[str]]]:
+    """Titles, and then perhaps a header, come before the first row that looks like data."""
+    later_values = [set(column) - {""} for column in zip(*rows[1:_SAMPLE_ROWS], strict=True)]
+
+    def is_data(place: int, cells: list[str]) -> bool:
+        if _heading(cells[image]) in _IMAGE_HEADINGS:
+            return False
+        if finder(cells[image]) is not None or is_image(cells[image]):
+            return True
+        if sum(map(bool, cells)) < 2 or cells[:2] == ["0", "1"]:  # the second is pandas' header for unnamed columns
+            return False
+        others = [(column, cell) for column, cell in enumerate(cells) if column != image]
+        is_repeated = place == 0 and any(cell in later_values[column] for column, cell in others)
+        return is_repeated or any(whole_number(cell) is not None for _, cell in others)
+
+    start = next((place for place, cells in enumerate(rows[:_TITLE_ROWS]) if is_data(place, cells)), None)
+    headed = [place for place, cells in enumerate(rows[:_TITLE_ROWS][:start]) if _is_headed(cells)]
+    if headed:
+        start = headed[0] + 1
+    elif start is None:
+        start = 1
+    header = rows[start - 1] if start and sum(map(bool, rows[start - 1])) > 1 else None
+    body = [cells for cells in rows[start:] if cells != header and not _is_comment(cells, image, finder)]
+    return header, body
+
+
+def _is_headed(cells: list[str]) -> bool:
+    return sum(map(bool, cells)) > 1 and any(_heading(cell) in _IMAGE_HEADINGS for cell in cells)
+
+
+def _is_comment(cells: list[str], image: int, finder: Finder) -> bool:
+    return cells[0].startswith("#") and finder(cells[image]) is None
+
+
+def _label_columns(others: dict[int, list[str]], headings: list[str], choice: str | int | None) -> list[int]:
+    """Those that could be the label: the chosen one; else those that say so by heading or content; else all."""
+    if choice is not None:
+        return [
+            one for one in others if _heading(headings[one]) == _heading(str(choice)) or str(one + 1) == str(choice)
+        ]
+    headed = [one for one in others if _heading(headings[one]) in _LABEL_HEADINGS]
+    of_ids = [one for one, cells in others.items() if all(map(WORDNET_ID.match, cells[:_SAMPLE_ROWS]))]
+    has_row_numbers = any(headings) and not headings[0] and len(others) > 1  # as pandas writes them
+    return headed or of_ids or [one for one in others if one or not has_row_numbers]
+
+
+def _from_one_hot(where: str, names: list[str], others: dict[int, list[str]], headings: list[str]) -> Columns | None:
+    """From a column of 0 and 1 for each class."""
+    ones = {one: {cell for cell in set(cells) if whole_number(cell) == 1} for one, cells in others.items()}
+    binary = [one for one in others if all(whole_number(cell or "0") in (0, 1) for cell in set(others[one]))]
+    if len(binary) < 2:
+        return None
+    classes = [headings[one] or str(place) for place, one in enumerate(binary)]
+    marked: list[list[str]] = [[] for _ in names]
+    for name, one in zip(classes, binary, strict=True):
+        for row in (row for row, cell in enumerate(others[one]) if cell in ones[one]):
+            marked[row].append(name)
+    faulty = [f"{name}: {len(found)}" for name, found in zip(names, marked, strict=True) if len(found) != 1]
+    if len(faulty) >= len(names) / 2:  # unrelated flags, one of which may be the label
+        return None
+    if faulty:
+        raise ValueError(f"{where} has a column for each class, but these rows have not one 1 in them: {some(faulty)}")
+    return Columns(names, [found[0] for found in marked], classes)
+
+
+def _without_boxes(labels: list[str]) -> list[str]:
+    """A WordNet id is the whole label, whatever numbers follow it."""
+    if not _ID_AND_BOXES.fullmatch(labels[0]):
+        return labels
+    return [label.split()[0] if label else label for label in labels]

@@ -1,0 +1,91 @@
+"""A loaded model, with all that is known of how to feed it and of what its outputs mean."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from ..scoring.outputs import ScorePicker
+from .decoding import StrPath
+from .images import ImageSet, Transform
+from .matching import Outputs
+from .names import ClassList
+from .preprocessing import Preprocessing
+from .questions import Question
+from .recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The names of the outputs, as far as they are known."""
+
+    entries: Sequence[str] | None = None
+    source: str | None = None
+    is_stated: bool = False  # by the user
+    is_assumed: bool = False  # they are the pretrained weights', which were trained further
+    trained_order: str | None = None  # how the checkpoint's trainer numbers class folders
+    question: Question | None = None  # where the checkpoint names a class list that cannot be read
+
+
+@dataclass
+class Model:
+    """What `load_model` returns. `module` is on the CPU and in eval mode."""
+
+    module: nn.Module
+    name: str
+    weights: str
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    known_classes: Classes = field(default_factory=Classes)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """None if the model comes with none; an error if there is one that may not be training's."""
+        if self.preprocessing.recipe is None and self.preprocessing.doubt is None:
+            return None
+        return self.preprocessing.choose()[0]
+
+    @property
+    def classes(self) -> Sequence[str] | None:
+        if self.known_classes.question is not None:
+            raise self.known_classes.question
+        return self.known_classes.entries
+
+    def images(
+        self, path: StrPath, *, transform: Transform | None = None, class_order: str | None = None, **options: Any
+    ) -> ImageSet:
+        """The images of a folder as the command reads them for this model. `options` are those of `ImageSet`."""
+        transform = transform or self.preprocessing.choose()[0].transform()
+        outputs = self.outputs(self.count_image_outputs(transform), class_order)
+        return ImageSet(path, classes=outputs, transform=transform, **options)
+
+    def outputs(self, count: int, class_order: str | None = None) -> Outputs:
+        known = self.known_classes
+        listed = ClassList(self.classes).fitted(count) if self.classes else None
+        return Outputs(count, listed, known.is_stated, known.is_assumed, class_order, known.trained_order)
+
+    def count_image_outputs(self, transform: Transform) -> int:
+        from PIL import Image
+
+        batch = default_collate([transform(Image.new("RGB", (256, 256)))])
+        weight = next(self.module.parameters(), None)
+        return self.count_outputs(lambda: self.module(batch if weight is None else batch.to(weight.device)), batch)
+
+    def count_outputs(self, call: Callable[[], Any], batch: Any) -> int:
+        """Try the model. This also shows up a wrong size or number of channels before the work starts."""
+        try:
+            with torch.no_grad():
+                listed = self.known_classes.entries
+                scores = ScorePicker(self.module, len(listed) if listed else None)(call())
+        except (RuntimeError, AssertionError) as error:
+            shape = f" of shape {tuple(batch.shape[1:])}" if isinstance(batch, torch.Tensor) else ""
+            raise ValueError(
+                f"the model cannot take an input{shape}; check the size, and whether it is grey. ({error})"
+            ) from None
+        if scores.ndim == 1 and len(scores) > 1 and isinstance(batch, torch.Tensor) and len(batch) == 1:
+            return len(scores)  # the model's squeeze() took the batch dimension
+        if scores.ndim != 2 or scores.shape[1] < 2:
+            raise ValueError(f"expected the model to give a score for each class, got shape {tuple(scores.shape)}")
+        return scores.shape[1]

@@ -1,0 +1,51 @@
+"""Chooses a model's Recipe from what its files say and what the user adds, or asks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .questions import Answer, Blank, Question
+from .recipes import Recipe
+
+_OWN_TRANSFORM = Answer({"transform": Blank("file.py:factory")}, "for any other preprocessing")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    recipe: Recipe | None = None
+    source: str = "the pretrained weights'"
+    doubt: str | None = None  # why that recipe may not be the one that the weights were trained with
+
+    def choose(self, **changes: Any) -> tuple[Recipe, str]:
+        """The recipe with the changes that are not None, and where it came from."""
+        changes = {name: value for name, value in changes.items() if value is not None}
+        if self.recipe is None:
+            return self._from_scratch(changes), "as given"
+        says_resizing = "resize" in changes or {"size", "crop"} <= changes.keys()
+        if self.doubt is not None and not says_resizing:
+            raise self._ask(self.recipe, changes)
+        return self.recipe.changed(**changes), f"{self.source}, with changes" if changes else self.source
+
+    def _from_scratch(self, changes: dict[str, Any]) -> Recipe:
+        missing = [name for name in ("mean", "std") if name not in changes]
+        if not {"size", "resize"} & changes.keys():
+            missing.insert(0, "size")
+        if missing:
+            blanks = {name: Blank(name.upper()) for name in missing}
+            raise Question(
+                f"{self.doubt or 'this model comes with no preprocessing'}, and a guess would give wrong figures",
+                Answer(blanks, "as in training; mean 0 and std 1 if it did not normalise"),
+                _OWN_TRANSFORM,
+            )
+        return Recipe(None, 0, 1).changed(**changes)  # type: ignore[arg-type]
+
+    def _ask(self, pretrained: Recipe, changes: dict[str, Any]) -> Question:
+        side = changes.get("size", Blank("N"))
+        usual = {name: list(getattr(pretrained, name)) for name in ("mean", "std") if name not in changes}
+        kept = "with the pretrained weights' crop fraction" if "size" in changes else f"kept {pretrained}"
+        return Question(
+            f"{self.doubt}, so nothing says how its images were resized and normalised",
+            Answer({"preprocessing": "pretrained"}, f"if training {'resized ' if 'size' in changes else ''}{kept}"),
+            Answer({"resize": [side, side], "size": side} | usual, f"if it used Resize(({side}, {side}))"),
+            Answer({"resize": side, "size": side} | usual, f"if it used Resize({side}) and CenterCrop({side})"),
+            _OWN_TRANSFORM,
+        )

@@ -1,0 +1,34 @@
+"""The error for files that can be read in several ways, with the option that settles each."""
+
+from typing import Any, NamedTuple
+
+
+class Blank(str):
+    """Stands in an answer for a value that only the user knows, as in `Blank("FILE")`."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Answer(NamedTuple):
+    options: dict[str, Any]  # by their names in Python
+    when: str
+
+
+class Question(ValueError):
+    """The command shows the answers as command lines. In Python they are keyword arguments."""
+
+    def __init__(self, problem: str, *answers: Answer) -> None:
+        self.problem = problem
+        self.answers = answers
+        lines = [f"    {_as_keywords(answer.options)}  # {answer.when}" for answer in answers]
+        super().__init__("\n".join([f"{problem}. Pass:", *lines]) if answers else problem)
+
+
+def _as_keywords(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items())
+
+
+GIVE_CLASSES = Answer({"classes": Blank("FILE")}, "the names of the model's outputs in order, one a line")
+GIVE_LABELS = Answer({"labels": Blank("FILE")}, "a CSV with the columns file,label")
+TRUST = Answer({"trust": True}, "if you trust the file, since this lets it run code")
