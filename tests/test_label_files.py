@@ -126,6 +126,12 @@ def test_numbers_from_one(tmp_path):
     assert ImageSet(root, labels={"a": 1, "b": 2}, classes={1: "x", 2: "y", 3: "z"}).targets == [0, 1]
 
 
+def test_a_stray_cell_among_one_hot_columns_is_named(tmp_path):
+    (tmp_path / "l.csv").write_text("file,a,b\n" + "".join(f"{n}.png,1,0\n" for n in range(9)) + "9.png,#N/A,1")
+    with pytest.raises(ValueError, match="not one 1 in them: '9.png"):
+        read_labels(tmp_path / "l.csv", [f"{n}.png" for n in range(10)], None)
+
+
 def test_the_order_of_one_hot_columns_is_one_reading(tmp_path):
     (tmp_path / "labels.csv").write_text("image,MEL,BCC\nx,1.0,0.0\ny,0.0,1.0")
     with pytest.raises(ValueError, match="class_order='index'.*'MEL' is 0"):

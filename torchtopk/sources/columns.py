@@ -136,14 +136,15 @@ def _label_columns(others: dict[int, list[str]], headings: list[str], choice: st
 
 def _from_one_hot(where: str, names: list[str], others: dict[int, list[str]], headings: list[str]) -> Columns | None:
     """From a column of 0 and 1 for each class."""
-    ones = {one: {cell for cell in set(cells) if whole_number(cell) == 1} for one, cells in others.items()}
-    binary = [one for one in others if all(whole_number(cell or "0") in (0, 1) for cell in set(others[one]))]
+    values = {one: {cell: whole_number(cell or "0") for cell in set(cells)} for one, cells in others.items()}
+    flags = {one: sum(values[one][cell] in (0, 1) for cell in cells) for one, cells in others.items()}
+    binary = [one for one in others if flags[one] >= 0.8 * len(names)]  # a few stray cells show as faulty rows
     if len(binary) < 2:
         return None
     classes = [headings[one] or str(place) for place, one in enumerate(binary)]
     marked: list[list[str]] = [[] for _ in names]
     for name, one in zip(classes, binary, strict=True):
-        for row in (row for row, cell in enumerate(others[one]) if cell in ones[one]):
+        for row in (row for row, cell in enumerate(others[one]) if values[one][cell] != 0):
             marked[row].append(name)
     faulty = [f"{name}: {len(found)}" for name, found in zip(names, marked, strict=True) if len(found) != 1]
     if len(faulty) >= len(names) / 2:  # unrelated flags, one of which may be the label
