@@ -29,7 +29,7 @@ validation_loader = DataLoader(validation_set, batch_size=64, sampler=Distribute
 
 model = DistributedDataParallel(Classifier().to(device))
 optimizer = torch.optim.Adam(model.parameters())
-validator = torchtopk.Validator(model, validation_loader, every=20, k=(1, 5))
+validator = torchtopk.Validator(model, validation_loader, every=20, k=(1, 5), patience=5, save_best=out / "best.pt")
 
 for epoch in range(3):
     train_loader.sampler.set_epoch(epoch)
@@ -42,10 +42,7 @@ for epoch in range(3):
         # Every rank calls step(), and every rank gets the result of the whole validation set.
         if (result := validator.step()) and dist.get_rank() == 0:
             print(f"step {validator.steps:3}  {result}")
-            if validator.is_best:
-                out.mkdir(parents=True, exist_ok=True)
-                torch.save(model.state_dict(), out / "best.pt")
-    if validator.passes_since_best >= 5:  # true on all ranks or on none
+    if validator.should_stop:  # true on all ranks or on none
         break
 
 dist.barrier()

@@ -54,15 +54,13 @@ def main():
     # Training: track() and step() are all that validation adds to the loop.
     model = Classifier(args.hidden).to(args.device)
     criterion, optimizer = nn.NLLLoss(), torch.optim.Adam(model.parameters(), lr=0.001)
-    validator = torchtopk.Validator(model, DataLoader(validation_set, batch_size=64), every=40, k=(1, 5))
     checkpoint = args.out / "best.pt"
+    validator = torchtopk.Validator(model, validation_set, every=40, k=(1, 5), save_best=checkpoint)
 
     def log(result):
         row = validator.history[-1]
         training = f"top-1 {row['train_top1']:.2%}  loss {row['train_loss']:.4f}"
         print(f"step {row['step']:4}  training {training}  |  validation {result}{'  *' * validator.is_best}")
-        if validator.is_best:
-            torch.save({"state_dict": model.state_dict(), "classes": classes, "step": row["step"]}, checkpoint)
 
     for _ in range(args.epochs or (8 if root == sample else 2)):
         for images, labels in train_loader:
@@ -99,7 +97,7 @@ def main():
     command = ["torchtopk", "eval", checkpoint, "--model", f"{__file__}:Classifier"]
     command += ["--model-arg", f"hidden={args.hidden}", "--data", "fashion-mnist", "--root", root]
     print(f"\nPictures and report.html are in {args.out}. For the same test figures, with the venv active:")
-    print(shlex.join(map(str, command)), "--size 28 --grey --mean 0.5 --std 0.5")
+    print(shlex.join(map(str, command)))
 
 
 if __name__ == "__main__":

@@ -54,6 +54,13 @@ def imagenet_sample():
 
 
 @pytest.fixture(scope="session")
+def downloads():
+    """For a test that downloads a pretrained model."""
+    if not os.environ.get("TORCHTOPK_DOWNLOADS"):
+        pytest.skip("TORCHTOPK_DOWNLOADS is not set")
+
+
+@pytest.fixture(scope="session")
 def fashion_mnist():
     return folder_from("TORCHTOPK_FASHION_MNIST")
 

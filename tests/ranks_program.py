@@ -60,6 +60,17 @@ class Wrapper:
         return self.arrange(self.loader)
 
 
+def measured(criterion, rank, world):
+    """A binary pass with its criterion, and a Validator's figure for the tracked batches."""
+    inputs, labels = data(11).tensors
+    validator = Validator(nn.Identity(), sharded(TensorDataset(inputs[:, :2], labels % 2)), criterion=criterion)
+    validator.track(inputs[rank::world, :2], labels[rank::world] % 2)
+    return validator.run(), validator.best["train_criterion"]
+
+
+WEIGHTED = nn.CrossEntropyLoss(torch.tensor([1.0, 9.0]))
+
+
 def count_collectives(action):
     spies = {name: mock.Mock(wraps=getattr(dist, name)) for name in COLLECTIVES}
     with mock.patch.multiple(dist, **spies):
@@ -94,7 +105,8 @@ def train(kind, size, device):
     """The final state, and each pass's result beside that of a plain copy of rank 0's model."""
     model = wrap(network().to(device), kind, device)
     optimizer, passes = torch.optim.SGD(model.parameters(), 0.1), []
-    validator = Validator(model, sharded(data(size or 1)), every=2, forward=adversarial if kind == "ddp" else None)
+    options = {"forward": adversarial if kind == "ddp" else None, "save_best": f"{sys.argv[1]}/{kind}{size}.pt"}
+    validator = Validator(model, sharded(data(size or 1)), every=2, **options)
     torch.manual_seed(dist.get_rank())
 
     def state():
@@ -110,7 +122,7 @@ def train(kind, size, device):
             if result := validator.step():
                 passes.append((result, state()))
         optimizer.step()
-    return state(), passes, validator.history
+    return state(), passes, validator.history, torch.load(options["save_best"])["model"] if size else None
 
 
 def failing(fault, kind, device):
@@ -192,6 +204,8 @@ def scenarios(rank, world, device):
             yield ("hub", shards, dispatch), partial(accelerated, hub_stream(shards), dispatch_batches=dispatch)
     yield "wrapped", partial(check, Wrapper(sharded(eleven, 4, shuffle=False)))
     yield "wrapped, reversed", partial(check, Wrapper(sharded(eleven), lambda loader: reversed(list(loader))))
+    yield "stock criterion", partial(measured, WEIGHTED, rank, world)
+    yield "own criterion", partial(measured, lambda *batch: WEIGHTED(*batch), rank, world)
     yield "sums", partial(check, sharded(eleven), samples=False)
     yield "sums, one sample", partial(check, sharded(data(1)), samples=False)
     yield "sums, whole set", partial(check, eleven, samples=False, distributed=True)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from ranks_program import data, network
+from ranks_program import WEIGHTED, data, network
 from support import ROOT, same_samples, torchrun
 from torch import nn
 
@@ -117,6 +117,16 @@ def test_accelerate_over_streams_and_under_wrappers(ranks, dispatch):
     assert max(shares) - min(shares) <= 4
 
 
+@pytest.mark.parametrize("name", ["stock criterion", "own criterion"])
+def test_measures_the_criterion_and_groups_are_exact(ranks, name):
+    inputs, labels = data(11).tensors
+    expected, groups = validate(nn.Identity(), [(inputs[:, :2], labels % 2)], criterion=WEIGHTED), list("abcabcaaacc")
+    for result, tracked in outcomes(ranks, name):
+        assert result.metrics() == pytest.approx(expected.metrics())
+        assert result.by(groups)["c"].metrics() == pytest.approx(expected.by(groups)["c"].metrics())
+        assert name == "own criterion" or tracked == pytest.approx(expected.criterion)
+
+
 def test_padding_that_cannot_be_found_is_reported(ranks):
     padded = -11 % len(ranks)
     assert {(one.count, one.repeated) for one in outcomes(ranks, "wrapped, reversed")} == {(11 + padded, padded)}
@@ -147,9 +157,11 @@ def test_a_large_buffer_is_copied_once(ranks):
 @pytest.mark.parametrize("kind", ["ddp", "compiled", "fsdp", "fsdp1"])
 def test_wrapped_models_score_with_rank_0s_buffers_and_train_on_undisturbed(ranks, kind, size):
     skip_without(ranks, kind)
-    states, passes, histories = zip(*outcomes(ranks, ("train", kind, size)), strict=True)
+    states, passes, histories, saved = zip(*outcomes(ranks, ("train", kind, size)), strict=True)
     torch.testing.assert_close(states, [state for state, *_ in outcomes(ranks, ("train", kind, 0))], rtol=0, atol=0)
     assert len(histories[0]) == 2 and all(history == histories[0] for history in histories)
+    (best := network()).load_state_dict(saved[-1])
+    assert validate(best, data(size)).loss == pytest.approx(min(row["loss"] for row in histories[0]))
     for one_pass in zip(*passes, strict=True):
         model = network()
         model.load_state_dict(dict(zip(model.state_dict(), one_pass[0][1], strict=True)))

@@ -64,7 +64,9 @@ def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if name != "recipes.md" and "```python" in text])
+@pytest.mark.parametrize(
+    "page", [name for name, text in PAGES.items() if name not in ("recipes.md", "examples.md") and "```python" in text]
+)
 def test_a_page(command, names, tmp_path, page):
     lines = [line for block in blocks(PAGES[page], "sh") for line in block.splitlines() if line.startswith("torch")]
     if lines:
@@ -104,8 +106,66 @@ def test_lightning(names):
             return names["optimizer"]
 
     after = run_recipe("Lightning", names | {"lightning_module": Module()})
-    assert [row["step"] for row in after["validator"].history] == [40, 80]
-    assert after["trainer"].callback_metrics["val_top1"] == pytest.approx(after["validator"].history[-1]["top1"])
+    assert [row["step"] for row in after["validate"].validator.history] == [40, 80, 90]
+    assert after["trainer"].callback_metrics["val_top1"] == pytest.approx(
+        after["validate"].validator.history[-1]["top1"]
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_transformers_trainer(names, tmp_path):
+    import transformers
+    from test_conformance import text_classifier
+
+    rows = [{"input_ids": torch.arange(4) + number, "labels": number % 7} for number in range(21)]
+    settings = {
+        "eval_strategy": "epoch",
+        "save_strategy": "epoch",
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "num_train_epochs": 2}
+    arguments = transformers.TrainingArguments(tmp_path, **settings, **best)
+    trainer = run_recipe("transformers", names)["Trainer"](text_classifier(), arguments, None, rows, rows)
+    trainer.train()
+    assert trainer.state.best_metric == pytest.approx(transformers.Trainer.evaluate(trainer)["eval_loss"])
+
+
+def test_a_schedule_free_optimiser(names):
+    after = run_recipe("Weights that are swapped", names)
+    for images, labels in names["train_loader"]:
+        names["criterion"](names["model"](images), labels).backward()
+        after["optimizer"].step()
+        after["optimizer"].zero_grad()
+    result = after["validator"].run()
+    assert result.loss != torchtopk.validate(names["model"], names["val_loader"]).loss
+    after["optimizer"].eval()
+    assert result.loss == torchtopk.validate(names["model"], names["val_loader"]).loss
+
+
+NUMBER = r"\d[\d,]*\.\d+"
+
+
+def assert_prints(printed, shown):
+    """Figures with decimals may differ a little, as training does from one processor to another."""
+    assert re.sub(NUMBER, "#", printed) == re.sub(NUMBER, "#", shown)
+    found, expected = ([float(one.replace(",", "")) for one in re.findall(NUMBER, text)] for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("needs_downloads", [False, True])
+def test_the_examples_print_what_they_show(request, tmp_path, monkeypatch, capsys, needs_downloads):
+    if needs_downloads:
+        request.getfixturevalue("downloads")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    setup, *examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", PAGES["examples.md"], re.DOTALL)
+    exec(setup[0], names := {})
+    for code, shown in examples:
+        if ("from_pretrained" in code) == needs_downloads:
+            exec(code, names)
+            assert_prints(capsys.readouterr().out, shown)
 
 
 def test_accelerate(names, capsys):

@@ -5,10 +5,11 @@ import dataclasses
 import importlib.util
 import inspect
 import json
+import re
 
 import pytest
 import torch
-from support import ROOT, run_python, same_samples, score
+from support import ROOT, run_python, same_samples, save_images, score
 from torch import nn
 
 import torchtopk
@@ -21,6 +22,7 @@ BATCH = torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 3.0], [0.0, 4.0, -torch.inf]])
 def test_the_public_names():
     assert set(torchtopk.__all__) == {
         *("validate", "Validator", "Tally", "Result", "predict", "split", "compare", "Restricted"),
+        *("next_token", "per_position"),
         *("load_checkpoint", "load_model", "load_dataset", "ImageSet", "ImageFiles", "Recipe"),
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
         *("write_report", "write_predictions", "read_predictions"),
@@ -47,17 +49,18 @@ def imported_parts(path):
     return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == "torchtopk"}
 
 
-@pytest.mark.parametrize(
-    ("layer", "allowed"),
-    [("datasets.py", set()), ("files.py", set()),
-     ("scoring", set()), ("loop", {"scoring", "datasets"}),
-     ("views", {"scoring", "datasets", "files"}),
-     ("sources", {"scoring", "datasets"})],
-)  # fmt: skip
-def test_imports_go_one_way(layer, allowed):
+SHARED = {"scoring", "datasets", "files", "recipes", "transforms"}
+
+
+@pytest.mark.parametrize("layer", ["loop", "views", "sources", *sorted(SHARED)])
+def test_imports_go_one_way(layer):
     place = ROOT / "torchtopk" / layer
-    files = [place] if place.is_file() else list(place.rglob("*.py"))
-    assert files and set().union(*map(imported_parts, files)) - {layer} == allowed
+    files = list(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
+    imported = set().union(*map(imported_parts, files)) - {layer}
+    if layer in SHARED:
+        assert imported <= {"recipes"}
+    else:
+        assert "scoring" in imported and imported <= SHARED
 
 
 def test_importing_loads_nothing_heavy():
@@ -92,3 +95,18 @@ def test_a_stored_validator_of_format_1_resumes():
 def test_a_stored_recipe_of_format_1_has_its_old_meaning():
     recipe = torchtopk.load_model("support:colour_model", STORED / "preprocessing-1.pt").recipe
     assert str(recipe) == "resize 36x36 (bicubic), crop 32, mean 0.5, std 0.25, EXIF rotation ignored"
+
+
+def test_a_stored_validator_of_format_2_resumes():
+    validator = torchtopk.Validator(
+        nn.Identity(), [BATCH], k=(1, 2), monitor="macro_f1", criterion=nn.CrossEntropyLoss()
+    )
+    validator.load_state_dict(torch.load(STORED / "validator-2.pt", weights_only=True))
+    result = validator.run()
+    assert validator.best["step"] == 0 and validator.history[1]["train_criterion"] == pytest.approx(result.loss)
+
+
+def test_a_stored_best_checkpoint_of_format_1_is_scored_with_no_flag(command, tmp_path):
+    save_images(tmp_path, ["red/a.png", "blue/b.png"])
+    status, out, _ = command("eval", STORED / "best-1.pt", "--model", "support:colour_model", "--data", tmp_path)
+    assert status == 0 and "the checkpoint's: resize 8x6" in out and re.search(r"top-1 +100.00%", out)

@@ -43,7 +43,7 @@ def test_the_fashion_mnist_example(request, command, tmp_path, full):
     assert found["accuracy"]["1"] >= (0.83 if full else 0.4) and len(list(tmp_path.glob("*.png"))) == 4
 
     model = load_model(f"{ROOT}/examples/fashion_mnist.py:Classifier", arguments={"hidden": hidden}).module
-    model.load_state_dict(torch.load(tmp_path / "best.pt")["state_dict"])
+    model.load_state_dict(torch.load(tmp_path / "best.pt")["model"])
     transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5])])
     data, hits, loss = load_dataset("fashion-mnist", root, transform=transform), 0, 0.0
     with torch.no_grad():

@@ -144,9 +144,11 @@ def test_an_ignored_label_is_left_out_of_everything(scored):
         scored([[3.0, 0.0]], [-100], ignore_index=None)
 
 
-@pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 3, 5)])
-def test_other_shapes_show_the_forward_to_write(scored, shape):
-    with pytest.raises(ValueError, match=r"def forward\(model, batch\)"):
+@pytest.mark.parametrize(
+    ("shape", "advice"), [((4,), "outputs='logits'"), ((4, 1), "BCELoss"), ((4, 3, 5), "next_token.*\n.*per_position")]
+)
+def test_other_shapes_name_the_option(scored, shape, advice):
+    with pytest.raises(ValueError, match=advice):
         scored(torch.randn(shape), [0] * 4)
 
 
@@ -180,7 +182,8 @@ def test_sums_give_the_figures_of_rows(scoring_device, classes, finish, broken, 
     outputs[: 1 + broken] = NAN  # the first is ignored
     batches = list(zip(outputs.split(32), targets.split(32), strict=True))
     rows, sums = (validate(nn.Identity(), batches, k=(2, 5), samples=kept, device=scoring_device) for kept in (1, 0))
-    assert sums.to_dict() == rows.to_dict() | ({} if broken else {"loss": pytest.approx(rows.loss)})
+    needing_rows = {name: value for name, value in rows.to_dict().items() if name in ("auroc", "average_precision")}
+    assert sums.to_dict() | needing_rows == rows.to_dict() | ({} if broken else {"loss": pytest.approx(rows.loss)})
     assert sums.per_class() == rows.per_class() and sums.invalid == broken
 
 

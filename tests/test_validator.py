@@ -81,7 +81,8 @@ def test_track_tallies_the_batches_since_the_last_pass(scoring_device, finish):
             with torch.autocast(scoring_device.type, torch.bfloat16, enabled=seed == 1):
                 validator.track(part, labels)
         validator.run()
-        expected = score(outputs, targets).metrics("train_")
+        metrics = score(outputs, targets).metrics("train_")
+        expected = {name: metrics[name] for name in ("train_loss", "train_top1", "train_top5")}
         assert {name: validator.history[-1][name] for name in expected} == pytest.approx(expected)
 
 
@@ -149,3 +150,40 @@ def assert_no_leak(passes, workers, persistent):
         live_tensor_bytes() <= before[0] and process.num_fds() <= before[1] + 4 and len(process.children()) <= before[2]
     )
     assert grown < 200_000 + 1500 * passes  # a row of history each
+
+
+def test_epochs_are_recorded_as_given_or_counted():
+    validator = Validator(nn.Identity(), DATA)
+    for epoch in (None, None, 7):
+        validator.run(epoch)
+    assert [row["step"] for row in validator.history] == [0, 1, 7]
+    with pytest.raises(ValueError, match="every=N"):
+        validator.step()
+
+
+@pytest.mark.parametrize(
+    ("min_delta", "stops"), [(0, [False] * 5 + [True]), (0.25, [False, False, True, False, False, True])]
+)
+def test_patience(min_delta, stops):
+    losses = [2, 1.9, 1.8, 1.7, math.nan, 1.7]
+    assert [validator.should_stop for validator in replay(losses, patience=2, min_delta=min_delta)] == stops
+
+
+@pytest.mark.parametrize(
+    ("options", "best"),
+    [({"monitor": "balanced_accuracy"}, 2), ({"monitor": "macro_f1"}, 2), ({"monitor": lambda result: result.loss}, 1),
+     ({"monitor": "criterion", "criterion": nn.NLLLoss()}, 3)],
+)  # fmt: skip
+def test_any_measure_can_be_monitored_and_resumed(options, best):
+    *_, validator = replay([2, 0.5, 0.1, 1], patience=1, **options)
+    resumed = Validator(nn.Identity(), DATA, patience=1, **options)
+    resumed.load_state_dict(validator.state_dict())
+    assert resumed.best["step"] == best and resumed.should_stop
+
+
+def test_a_measure_that_the_pass_cannot_have():
+    for options in ({"monitor": "criterion"}, {"monitor": "auroc", "samples": False}):
+        with pytest.raises(ValueError, match="monitor must be"):
+            Validator(nn.Identity(), DATA, **options)
+    with pytest.raises(ValueError, match="for two classes"):
+        Validator(nn.Identity(), DATA, monitor="auroc").run()

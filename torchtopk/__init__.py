@@ -1,9 +1,11 @@
 """A validation pass for PyTorch: exact top-k accuracy and loss, without disturbing training."""
 
+from .loop.model.positions import next_token, per_position
 from .loop.model.restrict import Restricted
 from .loop.predict import predict
 from .loop.validate import validate
 from .loop.validator import Validator
+from .recipes import Recipe
 from .scoring.comparison import compare
 from .scoring.result import Result
 from .scoring.tally import Tally
@@ -12,7 +14,6 @@ from .sources.datasets import load_dataset
 from .sources.images import ImageFiles, ImageSet
 from .sources.models import load_model
 from .sources.predictions import read_predictions
-from .sources.recipes import Recipe
 from .sources.split import split
 from .views.gallery import plot_predictions
 from .views.plots import plot_calibration, plot_confusion, plot_history
@@ -31,6 +32,8 @@ __all__ = [
     "load_checkpoint",
     "load_dataset",
     "load_model",
+    "next_token",
+    "per_position",
     "plot_calibration",
     "plot_confusion",
     "plot_history",

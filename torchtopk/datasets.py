@@ -106,6 +106,13 @@ def locate(dataset: Any, index: int) -> tuple[Any, int]:
     return dataset, index
 
 
+def parts_of(dataset: Any) -> list[Any]:
+    """The datasets inside any Subsets and ConcatDatasets."""
+    parts: list[Any] = []
+    map_parts(parts.append, dataset)
+    return parts
+
+
 def map_parts(change: Callable[[Any], Any], dataset: Any) -> Any:
     """The same Subsets and ConcatDatasets around `change(part)` for each part. `dataset` itself is not changed."""
     if isinstance(dataset, Subset):

@@ -5,9 +5,10 @@ import ast
 from importlib import metadata
 from typing import Any
 
+from ..recipes import INTERPOLATIONS
+from ..scoring.scores import KINDS
 from ..sources.datasets import NAMED
 from ..sources.orders import ORDERS
-from ..sources.recipes import INTERPOLATIONS
 
 _EXAMPLES = {
     "eval": """\
@@ -75,6 +76,7 @@ def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     model("--weights", metavar="NAME", help="which of torchvision's weights, such as IMAGENET1K_V1")
     model("--key", help="which weights, where a checkpoint holds several, such as model_ema")
     model("--trust", action="store_true", help="let the checkpoint run code, as a whole pickled module needs")
+    model("--outputs", choices=KINDS, help="what it returns; needed for one output an image")
     model("--classes", metavar="FILE", help="the names of the model's outputs, in order")
     recipe = parser.add_argument_group("preprocessing (default: the weights' own)").add_argument
     recipe("--preprocessing", choices=["pretrained"], help="a fine-tuned checkpoint kept the pretrained recipe")

@@ -45,7 +45,9 @@ class Subject:
         if args.trust:
             allow_local_imports()  # for the class of a pickled module
         torch.manual_seed(0)  # every rank builds the same model and draws the same order of samples
-        choices = {name: getattr(args, name) for name in ("weights", "classes", "preprocessing", "key", "trust")}
+        choices = {
+            name: getattr(args, name) for name in ("weights", "classes", "preprocessing", "outputs", "key", "trust")
+        }
         self.model = load_model(args.model, checkpoint, arguments=dict(args.model_arg), **choices)
         self.module = self.model.module.to(self.device)
         self.about = {
@@ -60,7 +62,8 @@ class Subject:
     def options(self) -> dict[str, Any]:
         """For `validate` and `predict`."""
         fast = self.device.type == "cpu" if self.args.fast is None else self.args.fast
-        return {"fast": fast, "autocast": self.args.autocast and getattr(torch, self.args.autocast)}
+        autocast = self.args.autocast and getattr(torch, self.args.autocast)
+        return {"fast": fast, "autocast": autocast, "outputs": self.model.output_kind or "auto"}
 
     @property
     def reading(self) -> dict[str, Any]:

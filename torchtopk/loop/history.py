@@ -16,12 +16,6 @@ def count_since_best(history: list[Row]) -> int:
     return next((age for age, row in enumerate(reversed(history)) if row["best"]), len(history))
 
 
-def improves(row: Row, best: Row | None, monitor: str) -> bool:
-    if best is None:
-        return not math.isnan(row[monitor])
-    return bool(row["loss"] < best["loss"] if monitor == "loss" else row[monitor] > best[monitor])
-
-
 def is_overfitting(history: list[Row]) -> bool:
     recent, earlier = history[-OVERFITTING_PASSES:], history[:-OVERFITTING_PASSES]
     tracked = [row for row in earlier if row["train_loss"] is not None and not math.isnan(row["loss"])]

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from ..scoring.criterion import Criterion, outputs_for
 from ..scoring.inputs import positive
 from ..scoring.totals import Scoring
+from .model.context import Context
 
 Forward = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -21,6 +23,8 @@ class Options:
 
     k: int | Iterable[int] = (1, 5, 10)
     forward: Forward | None = None
+    criterion: Criterion | None = None
+    context: Context | None = None
     outputs: str = "auto"
     ignore_index: int | None = -100
     device: torch.device | str | None = None
@@ -36,6 +40,13 @@ class Options:
         _ = self.scoring
         if self.forward is not None and not callable(self.forward):
             raise TypeError(f"forward must be a function of (model, batch), got {self.forward!r}")
+        if self.criterion is not None and not callable(self.criterion):
+            raise TypeError(f"criterion must be a function of (outputs, targets), got {self.criterion!r}")
+        if self.context is not None and (not callable(self.context) or hasattr(type(self.context), "__enter__")):
+            raise TypeError(
+                "context must be a function that returns a context manager, such as ema.average_parameters "
+                f"without its brackets; got {self.context!r}"
+            )
         if self.device is not None:
             _check_device(self.device)
         if self.autocast not in (None, torch.float16, torch.bfloat16):
@@ -50,7 +61,8 @@ class Options:
 
     @cached_property
     def scoring(self) -> Scoring:
-        return Scoring.read(self.k, self.outputs, self.ignore_index)
+        outputs = (outputs_for(self.criterion) or "auto") if self.outputs == "auto" else self.outputs
+        return Scoring.read(self.k, outputs, self.ignore_index)
 
 
 def _check_device(device: torch.device | str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..datasets import DatasetInfo, LabelSets
+from ..scoring.criterion import CriterionTotals
 from ..scoring.result import Result
 from ..scoring.rows import Rows
 from ..scoring.totals import Reportable
@@ -15,14 +16,15 @@ from .data.source import Coverage, Numbers
 @dataclass(frozen=True)
 class Outcome:
     totals: Reportable
+    criterion: CriterionTotals
     index: Numbers | None  # of each row, where it could be traced
-    is_stream: bool  # then a row that was not traced has its position for an index
+    size: int | None  # of the dataset. None for a stream, where a row that was not traced has its position for an index
     info: DatasetInfo
     coverage: Coverage
     is_fast: bool
 
     def result(self, **notes: Any) -> Result:
-        notes |= {"paths": self.info.paths, "subset": self.info.subset, "fast": self.is_fast}
+        notes |= {"paths": self.info.paths, "subset": self.info.subset, "size": self.size, "fast": self.is_fast}
         notes |= {"left_out": self.coverage.left_out + self.info.left_out, "repeated": self.coverage.repeated}
         result = self.totals.result(self._index(), **notes)
         label_sets = self.info.label_sets
@@ -33,7 +35,7 @@ class Outcome:
     def _index(self) -> torch.Tensor | None:
         if self.index is not None:
             return torch.from_numpy(self.index)
-        if self.is_stream or not isinstance(self.totals, Rows):
+        if self.size is None or not isinstance(self.totals, Rows):
             return None
         return torch.full((self.totals.rows,), -1, device="cpu")
 

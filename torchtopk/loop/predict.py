@@ -1,6 +1,6 @@
 """The best classes for unlabelled inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..scoring.inputs import positive
 from ..scoring.outputs import ScorePicker
 from ..scoring.samples import Predictions
-from .batches import leaves
+from .batches import count_samples, leaves
+from .model.context import within
 from .model.forward import call
 from .options import Options
-from .run import run
+from .run import check_arguments, run
 
 
 def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Predictions:
@@ -22,8 +23,9 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
     >>> predict(nn.Identity(), torch.tensor([[0.1, 0.7, 0.2]]), k=2).classes.tolist()
     [[1, 2]]
 
-    `inputs` is a tensor with one input a row, a Dataset, a DataLoader or an iterable of batches; labels in them
-    are ignored. `options` are those of `validate`; here `forward(model, batch)` returns only the outputs.
+    `inputs` is a tensor with one input a row, a tokenizer's output, a Dataset, a DataLoader or an iterable of
+    batches; labels in them are ignored.
+    `options` are those of `validate`; here `forward(model, batch)` returns only the outputs.
     """
     given = Options(k=positive("k", k), **options)
     pick = ScorePicker(model)
@@ -33,17 +35,36 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
         outputs = _with_batch_dimension(outputs_of(model, batch), batch)
         return outputs, torch.zeros(len(outputs), dtype=torch.int64, device="cpu")  # never looked at
 
-    data = inputs.split(given.batch_size or len(inputs)) if isinstance(inputs, Tensor) else inputs
-    result = run(model, data, replace(given, forward=forward, ignore_index=None, samples=True), labelled=False)
+    data = _in_batches(inputs, given.batch_size)
+    check_arguments(model, data)
+    kind = given.scoring.outputs
+    unlabelled = replace(given, forward=forward, criterion=None, outputs=kind, ignore_index=None, samples=True)
+    result = within(given.context, model, lambda: run(model, data, unlabelled, labelled=False))
     return Predictions(result.samples.index, result.samples.classes, result.samples.probabilities, result.num_classes)
 
 
+def _in_batches(inputs: Any, size: int | None) -> Any:
+    """A tensor, or a tokenizer's dict of them, is cut by rows."""
+    if isinstance(inputs, Tensor):
+        return inputs.split(size or len(inputs))
+    if not isinstance(inputs, Mapping):
+        return inputs
+    rows = count_samples(inputs)
+    if rows is None:
+        raise TypeError(
+            "expected a dict of tensors of one length; give the tokenizer return_tensors='pt', padding=True"
+        )
+    size = size or rows
+    return [{key: column[start : start + size] for key, column in inputs.items()} for start in range(0, rows, size)]
+
+
 def _with_batch_dimension(outputs: Tensor, batch: Any) -> Tensor:
-    if outputs.ndim != 1:
+    """A model's squeeze() may have taken it, from a batch of one."""
+    if outputs.ndim > 1:
         return outputs
     inputs = next((leaf for leaf in leaves(batch) if isinstance(leaf, Tensor)), None)
-    if inputs is not None and inputs.ndim > 1 and len(inputs) == 1:  # the model's squeeze() took it
-        return outputs[None]
+    if inputs is not None and inputs.ndim > 1 and len(inputs) in (1, outputs.numel()):
+        return outputs.reshape(len(inputs), -1)
     raise ValueError(
         f"expected outputs of shape (samples, classes), got {tuple(outputs.shape)}; "
         "for a single input, pass inputs[None]"

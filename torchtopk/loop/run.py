@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +10,17 @@ import torch
 from torch import nn
 
 from ..datasets import DatasetInfo, describe
+from ..scoring.criterion import CriterionTotals
 from ..scoring.result import Result
 from ..scoring.rows import Rows
 from ..scoring.scorer import Scorer
-from ..scoring.tally import new_scorer
+from ..scoring.tally import new_totals
 from .data.cache import Cache
 from .data.choose import check_data, open_source
 from .data.loaders import without_bars
 from .data.prepared import is_dealt
 from .data.progress import advancing, own_bar
-from .data.source import Source
+from .data.source import Source, length_of
 from .data.trace import Trace
 from .data.unbatched import explaining_batches
 from .distributed.buffers import adopt_buffers
@@ -45,17 +46,11 @@ def check_arguments(model: nn.Module, data: Any) -> None:
 
 
 def run(model: nn.Module, data: Any, options: Options, cache: Cache | None = None, labelled: bool = True) -> Result:
-    check_arguments(model, data)
     data, bars = without_bars(data)
     device = device_of(model) if options.device is None else torch.device(options.device)
     this_pass = _Pass(model, data, options, device, cache, bars, labelled)
-    holders = data, options.forward
-
-    if should_merge(options.distributed, data):
-        outcome = isolated(this_pass.on_all_ranks, model, device, holders)
-        return in_dataset_order(outcome.result(restricted_to=count_ranked(model)))
-    outcome = isolated(this_pass.alone, model, device, holders)
-    return outcome.result(restricted_to=count_ranked(model), rank=rank() if world_size() > 1 else None)
+    work = this_pass.on_all_ranks if should_merge(options.distributed, data) else this_pass.alone
+    return isolated(work, model, device, holders=[data, options.forward, options.criterion])
 
 
 def score_batches(step: Step, batches: Iterable[Any], scorer: Scorer[Any]) -> None:
@@ -75,11 +70,12 @@ class _Pass:
     bars: list[Any]  # the user's, from around the data
     labelled: bool  # False for `predict`, to which the dataset's labels are nothing
 
-    def alone(self) -> Outcome:
+    def alone(self) -> Result:
         source = open_source(self.data, self.options, merging=False)
-        return self._score(self._cached(source))
+        result = self._result(self._score(self._cached(source)))
+        return replace(result, rank=rank()) if world_size() > 1 else result
 
-    def on_all_ranks(self) -> Outcome:
+    def on_all_ranks(self) -> Result:
         ranks = Ranks(self.device)
         with ranks.failing_together():
             source = open_source(self.data, self.options, merging=True)
@@ -93,14 +89,20 @@ class _Pass:
             content = StreamContent() if share.is_unknown else None
             outcome = self._score(source, ranks, content)
             parts = gather_parts(outcome, share, content.digest() if content else share.content, ranks)
-        return merge(parts, share, outcome)
+        return in_dataset_order(self._result(merge(parts, share, outcome)))
+
+    def _result(self, outcome: Outcome) -> Result:
+        criterion = self.options.criterion
+        value = None if criterion is None else outcome.criterion.value(criterion, self.device)
+        return outcome.result(criterion=value, restricted_to=count_ranked(self.model))
 
     def _cached(self, source: Source) -> Source:
         return source if self.cache is None else self.cache.over(source, self.device)
 
     def _score(self, source: Source, ranks: Ranks | None = None, content: StreamContent | None = None) -> Outcome:
         info = describe(source.dataset) if self.labelled else DatasetInfo()
-        scorer = new_scorer(self.options.scoring, self.options.samples)
+        scoring, criterion = self.options.scoring, CriterionTotals(may_keep=self.options.samples)
+        scorer = Scorer(scoring, new_totals(scoring, self.options.samples), self.options.criterion, criterion)
         trace = Trace(self.options)
         with ExitStack() as stack:
             stack.enter_context(explaining_batches(self.data, self.options))
@@ -113,7 +115,7 @@ class _Pass:
             score_batches(work.step, work.batches, scorer)
         totals = scorer.totals()
         index = trace.index(totals) if isinstance(totals, Rows) else None
-        return Outcome(totals, index, source.dataset is None, info, source.coverage(), work.is_fast)
+        return Outcome(totals, criterion, index, length_of(source.dataset), info, source.coverage(), work.is_fast)
 
     def _prepare(self, batches: Iterator[Any], info: DatasetInfo, ranks: Ranks | None) -> Work:
         bind = partial(ModelStep, options=self.options, device=self.device, info=info)

@@ -6,9 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ..scoring.criterion import Criterion
 from ..scoring.result import Result
+from .model.context import Context, within
 from .options import Forward, Options
-from .run import run
+from .run import check_arguments, run
 
 
 def validate(
@@ -17,6 +19,8 @@ def validate(
     *,
     k: int | Iterable[int] = (1, 5, 10),
     forward: Forward | None = None,
+    criterion: Criterion | None = None,
+    context: Context | None = None,
     outputs: Literal["auto", "logits", "log_probs", "probs"] = "auto",
     ignore_index: int | None = -100,
     device: torch.device | str | None = None,
@@ -38,7 +42,9 @@ def validate(
         data: A DataLoader, any iterable of batches, or a dataset.
         k: The ranks at which to count hits.
         forward: `forward(model, batch) -> (outputs, targets)`, for batches and outputs of other forms.
-        outputs: What the model returns. "auto" recognises it from all the rows of the pass.
+        criterion: Your loss. `result.criterion` is its value on the whole set; `result.loss` stays the plain NLL.
+        context: A function that returns a context manager, entered for the pass: `ema.average_parameters`.
+        outputs: What the model returns. "auto" recognises it from all the rows, except with one output a sample.
         ignore_index: The label of samples to leave out.
         device: Where batches go; by default, the model's device. The model never moves.
         autocast: A dtype to run the forward in.
@@ -52,6 +58,8 @@ def validate(
     options = Options(
         k=k,
         forward=forward,
+        criterion=criterion,
+        context=context,
         outputs=outputs,
         ignore_index=ignore_index,
         device=device,
@@ -63,4 +71,5 @@ def validate(
         fast=fast,
         progress=progress,
     )
-    return run(model, data, options)
+    check_arguments(model, data)
+    return within(options.context, model, lambda: run(model, data, options))

@@ -1,45 +1,52 @@
 """Decides when to validate during training, and remembers how it went."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
+from ..datasets import describe
+from ..files import StrPath
 from ..scoring.inputs import positive
-from ..scoring.outputs import ScorePicker
 from ..scoring.result import Result
-from ..scoring.scorer import Scorer
-from ..scoring.sums import Sums
 from .data.cache import DEFAULT_BUDGET, Cache
-from .distributed.collectives import Ranks
+from .distributed.collectives import Ranks, world_size
 from .distributed.sharing import should_merge
-from .history import Row, best_row, count_since_best, improves, is_overfitting
-from .model.wrappers import device_of
+from .history import Row, best_row, count_since_best, is_overfitting
+from .model.context import within
+from .model.wrappers import device_of, is_sharded
+from .monitor import Monitor
 from .options import Options
 from .run import check_arguments, run
+from .saving import BestSaver
+from .tracking import Tracker
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 
 
 class Validator:
-    """Validates every `every` steps.
+    """Validates during training: every `every` calls of `step`, or whenever `run` is called.
 
-    >>> validator = Validator(nn.Identity(), [(torch.eye(3), [0, 1, 2])], every=2, k=1)
+    >>> import torch
+    >>> validator = Validator(nn.Identity(), [(torch.eye(3), [0, 1, 2])], every=2, patience=1)
     >>> [bool(validator.step()) for _ in range(4)]
     [False, True, False, True]
-    >>> validator.best["step"], validator.is_best, validator.passes_since_best
-    (2, False, 1)
+    >>> validator.best["step"], validator.is_best, validator.should_stop
+    (2, False, True)
 
     Args:
-        every: Steps between passes.
-        monitor: What `best` goes by: "loss", or "top1", "top5" and so on.
+        every: Steps between passes. Only `step` needs it.
+        monitor: What `best` goes by: a key of `result.metrics()`, or a function of a Result where higher is better.
+        patience: `should_stop` becomes true after this many passes without an improvement.
+        min_delta: How much counts as an improvement, for `patience`.
+        save_best: A file for the best weights, with their class list, preprocessing and figures.
         cache: Keep the batches between passes: True for up to 4 GiB, or a number of bytes.
         options: Those of `validate`.
 
     Attributes:
-        history: A dict for each pass: `step`, `count`, `loss`, `top1`, ..., `train_loss`, `train_top1`, ...,
+        history: A dict for each pass: `step`, `count`, its metrics, `train_loss`, `train_top1`, ...,
             `best` (whether it was the best so far) and `overfitting`.
     """
 
@@ -48,48 +55,51 @@ class Validator:
         model: nn.Module,
         data: Any,
         *,
-        every: int,
-        monitor: str = "loss",
+        every: int | None = None,
+        monitor: str | Callable[[Result], float] = "loss",
+        patience: int | None = None,
+        min_delta: float = 0,
+        save_best: StrPath | None = None,
         cache: bool | int = False,
         **options: Any,
     ) -> None:
         check_arguments(model, data)
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta must be 0 or more, got {min_delta!r}")
         self.model = model
         self.data = data
-        self.every = positive("every", every)
+        self.every = None if every is None else positive("every", every)
         self.monitor = monitor
+        self.patience = None if patience is None else positive("patience", patience)
+        self.min_delta = min_delta
         self.history: list[Row] = []
         self.steps = 0
         self._options = Options(**options)
+        self._monitor = Monitor(monitor)
+        classes = describe(data).classes
+        self._monitor.check(self._options, None if classes is None else len(classes))
         self._cache = _new_cache(cache, data)
-        self._pick = ScorePicker(model)
-        self._restart_tracking()
-        measures = ["loss", *(f"top{k}" for k in self._options.scoring.k)]
-        if monitor not in measures:
-            raise ValueError(f"monitor must be one of {', '.join(measures)}, got {monitor!r}")
+        self._tracker = Tracker(model, self._options)
+        self._saver = None if save_best is None else BestSaver(save_best, model, data, self._options)
 
     def step(self, n: int | None = None) -> Result | None:
         """Count a step, or take the caller's count `n`. Validates on reaching a new multiple of `every`."""
+        if self.every is None:
+            raise ValueError("step() needs Validator(..., every=N); to validate now, call run()")
         before = max(self.steps, 0)
         self.steps = self.steps + 1 if n is None else operator.index(n)
         is_due = self.steps // self.every > before // self.every
         return self.run() if is_due else None
 
-    def run(self) -> Result:
-        """Validate now."""
-        result = run(self.model, self.data, self._options, self._cache)
-        training = self._tracked().figures()
-        self._restart_tracking()
-        row: Row = {"step": self.steps, "count": result.count, **result.metrics()}
-        row |= {f"train_{name}": value for name, value in training.items()}
-        row["best"] = improves(row, self.best, self.monitor)
-        self.history.append(row)
-        row["overfitting"] = is_overfitting(self.history)
-        return result
+    def run(self, step: int | None = None) -> Result:
+        """Validate now, recorded at `step`: by default the count of steps or, without `every`, of passes."""
+        if step is None:
+            step = len(self.history) if self.every is None else self.steps
+        return within(self._options.context, self.model, partial(self._run, operator.index(step)))
 
     def track(self, outputs: Any, targets: Any) -> None:
         """Add a training batch to the `train_` figures of the next pass."""
-        self._training.update(self._pick(outputs, targets), targets)
+        self._tracker.add(outputs, targets)
 
     @property
     def best(self) -> Row | None:
@@ -103,7 +113,13 @@ class Validator:
 
     @property
     def passes_since_best(self) -> int:
+        """How many passes have come after the best one."""
         return count_since_best(self.history)
+
+    @property
+    def should_stop(self) -> bool:
+        """True after `patience` passes without an improvement of more than `min_delta`."""
+        return self.patience is not None and self._monitor.count_stale(self.history, self.min_delta) >= self.patience
 
     @property
     def overfitting(self) -> bool:
@@ -119,38 +135,52 @@ class Validator:
         return {
             "format": STATE_FORMAT,
             "k": list(self._options.scoring.k),
-            "monitor": self.monitor,
+            "monitor": self._monitor.key,
             "steps": self.steps,
             "history": [dict(row) for row in self.history],
-            "training": self._training.totals().values.tolist(),
+            **self._tracker.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format") != STATE_FORMAT:
-            raise ValueError(f"expected a Validator's state of format {STATE_FORMAT}, got format {state.get('format')}")
-        if (tuple(state["k"]), state["monitor"]) != (self._options.scoring.k, self.monitor):
+        """Go on from a `state_dict()` of this or an earlier release, made with the same `k` and `monitor`."""
+        if state.get("format") not in range(1, STATE_FORMAT + 1):
+            raise ValueError(
+                f"expected a Validator's state of format 1 to {STATE_FORMAT}, got format {state.get('format')}"
+            )
+        if (tuple(state["k"]), state["monitor"]) != (self._options.scoring.k, self._monitor.key):
             raise ValueError(
                 f"the state was saved with k={tuple(state['k'])} and monitor={state['monitor']!r}, but this "
-                f"Validator has k={self._options.scoring.k} and monitor={self.monitor!r}; create it with the same"
+                f"Validator has k={self._options.scoring.k} and monitor={self._monitor.key!r}; create it with the same"
             )
         self.steps = state["steps"]
         self.history = [dict(row) for row in state["history"]]
-        self._restart_tracking()
-        self._training.totals().values = torch.tensor(state["training"], dtype=torch.float64, device="cpu")
+        self._tracker.load_state_dict(state)
 
-    def _restart_tracking(self) -> None:
-        self._training = Scorer(self._options.scoring, Sums(self._options.scoring))
+    def _run(self, step: int) -> Result:
+        """Inside the context, so that the weights which are saved are those that were scored."""
+        result = run(self.model, self.data, self._options, self._cache)
+        ranks = Ranks(device_of(self.model)) if should_merge(self._options.distributed, self.data) else None
+        row: Row = {"step": step, "count": result.count, **self._monitor.figures(result)}
+        row |= {f"train_{name}": value for name, value in self._tracker.figures(ranks).items()}
+        row["best"] = self._monitor.improves(row, self.best)
+        row["overfitting"] = is_overfitting([*self.history, row])
+        if self._saver is not None:
+            self._save_if_best(self._saver, result, row, ranks)
+        self.history.append(row)  # only now, so that `best` is never a pass whose saving failed
+        self._tracker.restart()
+        return result
 
-    def _tracked(self) -> Sums:
-        """The sums of the batches tracked since the last pass, on all ranks."""
-        if not should_merge(self._options.distributed, self.data):
-            return self._training.totals()
-        ranks = Ranks(device_of(self.model))
+    def _save_if_best(self, saver: BestSaver, result: Result, row: Row, ranks: Ranks | None) -> None:
+        if ranks is None and world_size() > 1 and is_sharded(self.model):  # all ranks must gather, or none
+            ranks = Ranks(device_of(self.model))
+        if ranks is None:
+            if row["best"]:
+                saver.save(result, row)
+            return
         with ranks.failing_together():
-            sums, *others = ranks.gather(self._training.totals())
-        for other in others:
-            sums.merge(other)
-        return sums
+            if ranks.numbers(row["best"])[0]:
+                saver.save(result, row)
+            ranks.numbers(0)  # so that any rank may read the file afterwards
 
 
 def _new_cache(cache: bool | int, data: Any) -> Cache | None:

@@ -19,6 +19,14 @@ class Counts:
     loss: float  # summed over all samples
     invalid: int
 
+    def balanced_accuracy(self) -> float:
+        present = self.support > 0
+        return float((self.hits[1][present] / self.support[present]).mean())
+
+    def macro_f1(self) -> float:
+        present = self.support > 0
+        return float((2 * self.hits[1][present] / (self.support + self.predicted)[present]).mean())
+
     @staticmethod
     def of(samples: Samples, ks: Iterable[int], width: int) -> "Counts":
         target = samples.target.numpy()

@@ -36,26 +36,34 @@ def read_ks(k: int | Iterable[int]) -> tuple[int, ...]:
 
 
 def read_outputs(outputs: Any, labels: Any) -> Tensor:
-    if not isinstance(outputs, Tensor):
-        outputs = _as_tensor(outputs, "outputs")
-    if outputs.ndim == 1 and len(outputs) > 1 and _is_for_one_sample(labels, len(outputs)):
-        outputs = outputs[None]  # the model's squeeze() took the batch dimension from a batch of one
-    if outputs.ndim == 2 and outputs.shape[1] > 1:
-        return outputs.detach() if outputs.requires_grad else outputs
-    if outputs.ndim > 2:
-        body = (
-            "outputs = model(batch[0])  # if the classes are not last: .movedim(1, -1)\n"
-            "return outputs.flatten(0, -2), batch[1].flatten()"
-        )
-    else:
-        body = (
-            "logit = model(batch[0]).reshape(-1, 1)  # a binary classifier's one logit\n"
-            "return torch.cat([torch.zeros_like(logit), logit], 1), batch[1]"
-        )
+    """As (samples, classes), or as (samples, 1) for one output a sample."""
+    outputs = as_tensor(outputs, "outputs")
+    if outputs.requires_grad:
+        outputs = outputs.detach()
+    if outputs.ndim == 2 and outputs.shape[1]:
+        return outputs
+    if outputs.ndim < 2:
+        # A model's squeeze() takes the batch dimension from a batch of one.
+        is_one_row = outputs.numel() > 1 and _is_for_one_sample(labels, outputs.numel())
+        return outputs[None] if is_one_row else outputs.reshape(-1, 1)
     raise ValueError(
-        f"expected outputs of shape (samples, classes) with at least 2 classes, got {tuple(outputs.shape)}. "
-        + forward_hint(body)
+        f"expected outputs of shape (samples, classes), got {tuple(outputs.shape)}. For tokens or pixels, pass\n\n"
+        "    forward=torchtopk.next_token    # a causal language model, whose labels are its inputs, not yet shifted\n"
+        "    forward=torchtopk.per_position  # labels that are aligned with the outputs: tags, masked tokens, pixels"
     )
+
+
+def as_two_classes(outputs: Tensor, kind: str) -> Tensor:
+    """From one output a sample, which is for class 1."""
+    if kind == "auto":
+        raise ValueError(
+            "the model gives one output a sample, which may be a logit or a probability. Say which with "
+            "outputs='logits' or outputs='probs', or pass its BCEWithLogitsLoss or BCELoss as criterion="
+        )
+    positive = outputs if outputs.dtype == torch.float64 else outputs.float()
+    if kind == "logits":
+        return torch.cat([torch.zeros_like(positive), positive], 1)
+    return torch.cat([1 - positive if kind == "probs" else (-positive.expm1()).log(), positive], 1)
 
 
 def _is_for_one_sample(labels: Any, width: int) -> bool:
@@ -63,7 +71,9 @@ def _is_for_one_sample(labels: Any, width: int) -> bool:
     return tuple(shape) in ((), (1,), (1, 1), (1, width))
 
 
-def _as_tensor(value: Any, name: str) -> Tensor:
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
     try:
         return torch.tensor(value.copy() if isinstance(value, np.ndarray) else value, device="cpu")
     except (TypeError, ValueError, RuntimeError):
@@ -79,20 +89,20 @@ class Labels:
 
     def read(self, labels: Any, rows: int, width: int) -> Tensor:
         """A fresh int64 tensor of `rows` class indices."""
-        labels = labels if isinstance(labels, Tensor) else _as_tensor(labels, "labels")
+        labels = as_tensor(labels, "labels")
         if labels.shape != (rows,):
             labels = self._flatten(labels, rows, width)
         if labels.is_floating_point():
             labels = labels.detach()
             whole = labels.isfinite() & (labels == labels.round())
-            self._require(whole, labels, "expected whole class indices as labels, got {:g}")
+            self.require(whole, labels, "expected whole class indices as labels, got {:g}")
         indices = labels.to(torch.int64, copy=True)
         if can_read(indices) and rows:
             low, high = torch.aminmax(indices)
             if low.item() >= 0 and high.item() < width:
                 return indices
         to_ignore = "" if self.ignore_index == NO_LABEL else f", or ignore_index ({self.ignore_index}) to leave one out"
-        self._require(
+        self.require(
             ((indices >= 0) & (indices < width)) | (indices == self.ignore_index),
             indices,
             f"got label {{}}, but the outputs have {width} classes: labels must be 0 to {width - 1}{to_ignore}",
@@ -113,16 +123,16 @@ class Labels:
                 f"got labels of shape {tuple(labels.shape)}"
             )
         hot = labels == 1
-        self._require(
+        self.require(
             (hot | (labels == 0)).flatten(),
             labels.flatten(),
             "got the soft label {:g}; accuracy needs one true class a sample, so pass the labels from before mixing",
         )
         ones = hot.sum(1)
-        self._require(ones == 1, ones, "expected one 1 in each row of one-hot labels, got a row with {}")
+        self.require(ones == 1, ones, "expected one 1 in each row of one-hot labels, got a row with {}")
         return hot.int().argmax(1)
 
-    def _require(self, good: Tensor, values: Tensor, message: str) -> None:
+    def require(self, good: Tensor, values: Tensor, message: str) -> None:
         if can_read(good):
             if not good.all():
                 raise ValueError(message.format(values[~good][0].item()))

@@ -1,7 +1,8 @@
 """The outcome of a pass."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -9,7 +10,9 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from . import statistics, wording
+from .binary import Curve
 from .counts import Counts
+from .groups import rows_by_group
 from .inputs import positive
 from .mismatch import find_mismatch
 from .samples import Samples
@@ -43,12 +46,14 @@ class Result:
     ignored: int = 0  # samples whose label is ignore_index
     left_out: int = 0  # samples that drop_last or max_batches kept from the model
     repeated: int = 0  # samples that were scored again, as under a WeightedRandomSampler
+    criterion: float | None = None  # the value of the pass's criterion, on the whole set
     rank: int | None = None  # set where the result covers only this rank, of several
     label_sets: bool = False  # scored against sets of labels, where loss has no meaning
     restricted_to: int | None = None  # how many classes a Restricted model ranks
     fast: bool = False  # whether the quicker copy of fast=True did the work
     paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for an ImageSet
     subset: int | None = None  # a hash of the indices of the Subset that was scored
+    size: int | None = None  # the length of the dataset; None for a stream
 
     @property
     def has_samples(self) -> bool:
@@ -76,6 +81,37 @@ class Result:
     def loss(self) -> float:
         """The mean negative log-likelihood."""
         return self.counts.loss / self.count
+
+    @property
+    def perplexity(self) -> float:
+        """`exp(loss)`."""
+        return math.inf if self.loss > math.log(sys.float_info.max) else math.exp(self.loss)
+
+    @property
+    def balanced_accuracy(self) -> float:
+        """The mean of top-1 accuracy over the classes that have samples."""
+        return self.counts.balanced_accuracy()
+
+    @property
+    def macro_f1(self) -> float:
+        """The mean of F1 over the classes that have samples."""
+        return self.counts.macro_f1()
+
+    @property
+    def auroc(self) -> float:
+        """The area under the ROC curve, for two classes. Class 1 is the positive one. NaN unless both have samples."""
+        return self.curve.auroc()
+
+    @property
+    def average_precision(self) -> float:
+        """The area under the curve of precision against recall, in steps. Otherwise as `auroc`."""
+        return self.curve.average_precision()
+
+    @cached_property
+    def curve(self) -> Curve:
+        if self.num_classes != 2:
+            raise ValueError(f"AUROC and average precision are for two classes, but there are {self.num_classes:,}")
+        return Curve.of(self.samples)
 
     @property
     def invalid(self) -> int:
@@ -151,12 +187,29 @@ class Result:
         samples = statistics.relabel(self.samples, label_sets, self.num_classes)
         return replace(self, kept=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
 
+    def by(self, groups: Any) -> dict[Hashable, "Result"]:
+        """A Result for each group, where `groups[i]` belongs to dataset item i."""
+        traced = self.samples.index
+        of_part = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None}
+        parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self.size).items()}
+        return {key: replace(self, kept=samples, **of_part) for key, samples in parts.items()}  # type: ignore[arg-type]
+
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Flat figures for a logger: `wandb.log(result.metrics("val/"), step=step)`."""
-        return {f"{prefix}loss": self.loss} | {f"{prefix}top{k}": value for k, value in self.accuracy.items()}
+        figures = {"loss": self.loss} | {f"top{k}": value for k, value in self.accuracy.items()} | self.measures()
+        return {f"{prefix}{name}": value for name, value in figures.items()}
+
+    def measures(self) -> dict[str, float]:
+        """The figures that this result has beside top-k accuracy and loss."""
+        found = {"balanced_accuracy": self.balanced_accuracy, "macro_f1": self.macro_f1}
+        if self.num_classes == 2 and self.has_samples:
+            found |= {"auroc": self.auroc, "average_precision": self.average_precision}
+        if self.criterion is not None:
+            found["criterion"] = self.criterion
+        return found
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures as strict JSON values: a loss that is NaN or infinite is None."""
+        """The figures as strict JSON values: a figure that is NaN or infinite is None."""
         return {
             "format": JSON_FORMAT,
             "count": self.count,
@@ -164,6 +217,7 @@ class Result:
             "accuracy": {str(k): value for k, value in self.accuracy.items()},
             "interval": {str(k): list(self.interval(k)) for k in self.k},
             "trivial": list(self.trivial),
+            **{name: value if math.isfinite(value) else None for name, value in self.measures().items()},
             "baseline": self.baseline,
             "mismatch": [list(pair) for pair in self.mismatch()] if self.has_samples else [],
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},

@@ -80,5 +80,8 @@ class Rows:
             losses[rows] = block._replace(true=block.true.double()).losses(kind)
             probabilities[rows] = block.probabilities(kind)
 
-        samples = Samples(index, scores.target, losses, scores.classes, probabilities)
+        best = slice(self.scoring.k[-1])
+        log_odds = scores.log_odds(kind) if self.width == 2 else None
+        classes, probabilities = scores.classes[:, best].contiguous(), probabilities[:, best].contiguous()
+        samples = Samples(index, scores.target, losses, classes, probabilities, log_odds)
         return Result(samples, self.scoring.k, self.width, kind, ignored=self.rows - count, **notes)

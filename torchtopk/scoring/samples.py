@@ -1,6 +1,6 @@
 """The table that every figure is computed from."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -30,12 +30,22 @@ class Samples:
     loss: Tensor  # float64
     classes: Tensor  # int32, (samples, max k): as in Predictions
     probabilities: Tensor  # float32, (samples, max k)
+    score: Tensor | None = None  # float64, for two classes: the log-odds of class 1
 
     def __len__(self) -> int:
         return len(self.index)
 
     def take(self, rows: Tensor) -> "Samples":
-        return Samples(*(getattr(self, column.name)[rows] for column in fields(self)))
+        columns = {column.name: getattr(self, column.name) for column in fields(self)}
+        return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
+
+    def log_odds(self) -> Tensor:
+        """Of class 1, for two classes. For a prediction file, which has no raw scores, from the probabilities."""
+        if self.score is not None:
+            return self.score
+        best = self.probabilities[:, 0].double()
+        other = self.probabilities[:, 1].double() if self.probabilities.shape[1] > 1 else 1 - best
+        return (best.log() - other.log()) * (2 * self.classes[:, 0] - 1)
 
     def hits(self, k: int) -> Tensor:
         """For each sample, whether its true class is among its k best."""

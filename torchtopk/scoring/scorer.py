@@ -5,7 +5,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .inputs import Labels, read_outputs
+from .criterion import Criterion, CriterionTotals
+from .inputs import Labels, as_two_classes, read_outputs
 from .scores import score
 from .totals import Scoring, Totals, common_width
 
@@ -20,10 +21,18 @@ Kept = TypeVar("Kept", bound=Totals)
 class Scorer(Generic[Kept]):
     """Checks each batch, and adds its Scores to `totals`."""
 
-    def __init__(self, scoring: Scoring, totals: Kept) -> None:
+    def __init__(
+        self,
+        scoring: Scoring,
+        totals: Kept,
+        criterion: Criterion | None = None,
+        of_criterion: CriterionTotals | None = None,
+    ) -> None:
+        self._scoring = scoring
+        self._criterion = criterion
+        self._of_criterion = of_criterion or CriterionTotals(may_keep=False)
         self.rows = 0
         self._totals = totals
-        self._depth = scoring.k[-1]
         self._labels = Labels(scoring.ignore_index)
         self._width = 0
         self._form: tuple[torch.dtype, torch.device] | None = None  # of the outputs that the buffer is for
@@ -33,12 +42,17 @@ class Scorer(Generic[Kept]):
 
     def update(self, outputs: Any, targets: Any) -> None:
         """Never waits for a device."""
+        given = outputs, targets
         outputs = read_outputs(outputs, targets)
+        if outputs.shape[1] == 1:
+            outputs = self._from_one_output(outputs)
         rows, width = outputs.shape
         common_width(self._width, width)
         targets = self._labels.read(targets, rows, width)
         if not rows:
             return
+        if self._criterion is not None:
+            self._of_criterion.add(self._criterion, *given, targets, self._scoring.ignore_index)
         self.rows += rows
         self._width = width
         if self._form != (outputs.dtype, outputs.device):
@@ -55,7 +69,16 @@ class Scorer(Generic[Kept]):
         self._flush()
         self._labels.check()
         self._totals.to_cpu()
+        self._of_criterion.to_cpu()
         return self._totals
+
+    def _from_one_output(self, outputs: Tensor) -> Tensor:
+        if self._scoring.outputs == "probs":
+            is_outside = ((outputs < 0) | (outputs > 1)).flatten()
+            self._labels.require(
+                ~is_outside, outputs.flatten(), "outputs='probs', but they hold {:g}; are they logits?"
+            )
+        return as_two_classes(outputs, self._scoring.outputs)
 
     def _make_buffer(self, outputs: Tensor) -> None:
         self._form = outputs.dtype, outputs.device
@@ -83,9 +106,10 @@ class Scorer(Generic[Kept]):
     def _score(self, outputs: Tensor, targets: Tensor) -> None:
         assert self._form is not None
         given_as, _ = self._form
+        depth = 2 if self._width == 2 else self._scoring.k[-1]  # AUROC needs both scores
         targets = targets.to(outputs.device, non_blocking=outputs.is_cuda)
         needs_no_copy = outputs.is_cpu and outputs.dtype == self._buffer.dtype and outputs.is_contiguous()
         rows = max(1, (_CPU_CHUNK_SCORES if needs_no_copy else _CHUNK_SCORES) // self._width)
         for start in range(0, outputs.shape[0], rows):
             chunk = outputs[start : start + rows].to(self._buffer.dtype)
-            self._totals.add(score(chunk, targets[start : start + rows], self._depth, given_as), self._width)
+            self._totals.add(score(chunk, targets[start : start + rows], depth, given_as), self._width)

@@ -46,6 +46,12 @@ class Scores(NamedTuple):
         """The lowest finite output of a true class, or 0 if none is negative."""
         return self.true.nan_to_num(0, 0, 0).min().clamp(max=0).float()
 
+    def log_odds(self, kind: str) -> Tensor:
+        """Of class 1, for two classes. It tells apart samples whose probabilities have both rounded to 1."""
+        values = self.values.double().clamp(min=0).log() if kind == "probs" else self.values.double()
+        lead = values[:, 0] - values[:, 1]
+        return torch.where(self.classes[:, 0] == 1, lead, -lead).masked_fill(self.invalid, math.nan)
+
     def losses(self, kind: str) -> Tensor:
         loss = 0.0 - self._log_probabilities(self.true[:, None], kind)[:, 0]
         return loss.masked_fill(self.invalid, math.nan)

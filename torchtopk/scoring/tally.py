@@ -10,8 +10,8 @@ from .sums import ClassSums
 from .totals import Reportable, Scoring
 
 
-def new_scorer(scoring: Scoring, samples: bool) -> Scorer[Reportable]:
-    return Scorer(scoring, Rows(scoring) if samples else ClassSums(scoring))
+def new_totals(scoring: Scoring, samples: bool) -> Reportable:
+    return Rows(scoring) if samples else ClassSums(scoring)
 
 
 class Tally:
@@ -45,7 +45,7 @@ class Tally:
 
     def reset(self) -> None:
         """Forget every batch."""
-        self._scorer = new_scorer(self._scoring, self._samples)
+        self._scorer = Scorer(self._scoring, new_totals(self._scoring, self._samples))
 
     def update(self, outputs: Any, targets: Any) -> None:
         """Add a batch: outputs of shape (samples, classes), and their labels. Never waits for a device."""

@@ -6,6 +6,12 @@ if TYPE_CHECKING:
     from .result import Result
 
 _ENOUGH_TO_JUDGE = 20  # samples
+_TITLES = {
+    "balanced_accuracy": "balanced",
+    "macro_f1": "macro F1",
+    "auroc": "AUROC",
+    "average_precision": "avg. precision",
+}
 
 
 def counted(count: int, noun: str) -> str:
@@ -20,6 +26,14 @@ def percent(result: "Result", k: int) -> str:
 def span(result: "Result", k: int) -> str:
     low, high = result.interval(k)
     return f"{low:.2%} to {high:.2%}"
+
+
+def other_figures(result: "Result") -> dict[str, str]:
+    """By title: all but top-k accuracy."""
+    shown = {} if result.label_sets else {"loss": f"{result.loss:.4f}"}
+    for name, value in result.measures().items():
+        shown[_TITLES.get(name, name)] = f"{value:.2%}" if name == "balanced_accuracy" else f"{value:.4f}"
+    return shown
 
 
 def coverage(result: "Result") -> str:
@@ -60,8 +74,7 @@ def one_line(result: "Result") -> str:
 
 def notebook_table(result: "Result") -> str:
     rows = [(f"top-{k}", percent(result, k), span(result, k)) for k in result.k]
-    if not result.label_sets:
-        rows.append(("loss", f"{result.loss:.4f}", ""))
+    rows += [(title, value, "") for title, value in other_figures(result).items()]
     body = "".join(f"<tr><th>{name}</th><td>{value}</td><td>{interval}</td></tr>" for name, value, interval in rows)
     head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
     caption = "; ".join(filter(None, [coverage(result), caution(result)]))

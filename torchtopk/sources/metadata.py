@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from ..recipes import Recipe
 from .classes import Entries, read_classes
 from .questions import Answer, Question
-from .recipes import Recipe
 from .unpickle import Inert
 
 _CLASS_LISTS = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label", "label2id", "CLASSES")
@@ -32,9 +32,20 @@ def stored_recipe(metadata: Mapping[str, Any]) -> Recipe | None:
     stored = metadata.get("preprocessing")
     if stored is None:
         return None
+    if isinstance(stored, str) and is_ours(metadata):
+        raise ValueError(f"{stored:.200}")  # why `save_best` could not record it
     if not isinstance(stored, Mapping) and not type(stored).__name__.endswith("Recipe"):
         raise ValueError(f"expected what Recipe.to_dict() gives, got {type(stored).__name__}")
     return Recipe.from_dict(_entries_of(stored))
+
+
+def is_ours(metadata: Mapping[str, Any]) -> bool:
+    """Whether `save_best` wrote the checkpoint."""
+    return metadata.get("saved_by") == "torchtopk"
+
+
+def output_kind(metadata: Mapping[str, Any]) -> str | None:
+    return metadata.get("outputs") if is_ours(metadata) else None
 
 
 def timm_arguments(metadata: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from ..recipes import Recipe
 from ..scoring.outputs import ScorePicker
 from .decoding import StrPath
 from .images import ImageSet, Transform
 from .matching import Outputs
 from .names import ClassList
 from .preprocessing import Preprocessing
-from .questions import Question
-from .recipes import Recipe
+from .questions import Answer, Question
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Model:
     weights: str
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     known_classes: Classes = field(default_factory=Classes)
+    output_kind: str | None = None  # as the user or the checkpoint says: "logits", "log_probs" or "probs"
 
     @property
     def recipe(self) -> Recipe | None:
@@ -86,6 +87,14 @@ class Model:
             ) from None
         if scores.ndim == 1 and len(scores) > 1 and isinstance(batch, torch.Tensor) and len(batch) == 1:
             return len(scores)  # the model's squeeze() took the batch dimension
-        if scores.ndim != 2 or scores.shape[1] < 2:
+        if scores.ndim < 2 or scores.shape[1:] == (1,):
+            if self.output_kind is None:
+                raise Question(
+                    "the model gives one output an image, which may be a logit or a probability",
+                    Answer({"outputs": "logits"}, "if it was trained with BCEWithLogitsLoss"),
+                    Answer({"outputs": "probs"}, "if it ends in a sigmoid"),
+                )
+            return 2
+        if scores.ndim != 2:
             raise ValueError(f"expected the model to give a score for each class, got shape {tuple(scores.shape)}")
         return scores.shape[1]

@@ -26,6 +26,7 @@ def load_model(
     arguments: Mapping[str, Any] | None = None,
     classes: Any = None,
     preprocessing: str | None = None,
+    outputs: str | None = None,
     key: str | None = None,
     trust: bool = False,
 ) -> Model:
@@ -39,6 +40,7 @@ def load_model(
         arguments: Keyword arguments for the model's constructor.
         classes: The names of the outputs, as for `ImageSet`, in place of the checkpoint's or the model's own.
         preprocessing: "pretrained" says that a fine-tuned checkpoint kept the pretrained weights' recipe.
+        outputs: What the model returns, as for `validate`. It is needed for one output an image.
         key: As in `load_checkpoint`.
         trust: As in `load_checkpoint`.
     """
@@ -60,6 +62,7 @@ def load_model(
     if stated is not None:
         source = str(classes) if isinstance(classes, str | PathLike) else "as given"
         model.known_classes = Classes(stated, source, is_stated=True)
+    model.output_kind = outputs or (saved and metadata.output_kind(saved.metadata)) or None
     model.module.eval()
     return model
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..recipes import Recipe
 from .questions import Answer, Blank, Question
-from .recipes import Recipe
 
 _OWN_TRANSFORM = Answer({"transform": Blank("file.py:factory")}, "for any other preprocessing")
 

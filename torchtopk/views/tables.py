@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
-from ..scoring.wording import caution, coverage, percent, span
+from ..scoring.wording import caution, coverage, other_figures, percent, span
 from .names import Names, printable
 
 _PAIRS_SHOWN = 4
@@ -16,23 +16,23 @@ def format_about(about: Mapping[str, str]) -> str:
 
 def format_result(result: Result, about: Mapping[str, str]) -> str:
     """How the figures were obtained, then the figures."""
-    rows = [["", "accuracy", "hits", "95% interval"]]
+    rows = [["", "value", "hits", "95% interval"]]
     rows += [[f"top-{k}", percent(result, k), f"{result.count_hits(k):,}", span(result, k)] for k in result.k]
-    if not result.label_sets:
-        rows.append(["loss", f"{result.loss:.4f}", "", ""])
+    rows += [[title, value, "", ""] for title, value in other_figures(result).items()]
     return f"{format_about(_with_remarks(result, about))}\n\n{_aligned(rows, 1)}"
 
 
 def format_ranking(ranked: Sequence[tuple[Result, Mapping[str, str]]]) -> str:
     """Several results on the same data, in the given order. What they have in common is said once."""
     ks = ranked[0][0].k
+    titles = list(dict.fromkeys(title for result, _ in ranked for title in other_figures(result)))
     abouts = [_with_remarks(result, about) for result, about in ranked]
     common = {name: text for name, text in abouts[0].items() if all(about.get(name) == text for about in abouts)}
-    rows = [["#", "weights", *(f"top-{k}" for k in ks), "loss", f"top-{ks[0]} 95% interval"]]
+    rows = [["#", "weights", *(f"top-{k}" for k in ks), *titles, f"top-{ks[0]} 95% interval"]]
     notes: dict[str, str] = {}
     for place, ((result, _), about) in enumerate(zip(ranked, abouts, strict=True), 1):
-        loss = "" if result.label_sets else f"{result.loss:.4f}"
-        rows.append([str(place), about["weights"], *(percent(result, k) for k in ks), loss, span(result, ks[0])])
+        others = [other_figures(result).get(title, "") for title in titles]
+        rows.append([str(place), about["weights"], *(percent(result, k) for k in ks), *others, span(result, ks[0])])
         notes |= {f"#{place} {name}": text for name, text in about.items() if name not in (*common, "weights")}
     return f"{format_about(common | notes)}\n\n{_aligned(rows, 2)}"
 

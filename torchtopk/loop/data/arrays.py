@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from ...transforms import read_stages
 from .loaders import Loader
 from .plan import Plan
 
@@ -71,35 +72,18 @@ def _image_fetcher(dataset: Any) -> Fetch | None:
     colour = type(dataset) in (datasets.CIFAR10, datasets.CIFAR100)
     if not (grey or colour) or dataset.target_transform is not None:
         return None
-    steps = _pointwise(dataset.transform)
+    stages = read_stages(dataset.transform)
+    if stages is None or stages.on_image or stages.on_bytes:
+        return None
     pixels, targets = (torch.as_tensor(column, device="cpu") for column in (dataset.data, dataset.targets))
-    if steps is None or pixels.dtype != torch.uint8 or pixels.ndim != (3 if grey else 4):
+    if pixels.dtype != torch.uint8 or pixels.ndim != (3 if grey else 4):
         return None
 
     def fetch(index: Tensor) -> list[Tensor]:
         images = _rows(pixels, index)
         images = images[:, None] if grey else images.permute(0, 3, 1, 2).contiguous()
-        for step in steps:
+        for step in stages.on_values:
             images = step(images)
         return [images, _rows(targets, index)]
 
     return fetch
-
-
-def _pointwise(transform: Any) -> list[Callable[[Tensor], Tensor]] | None:
-    """The transform as steps on a uint8 batch, if it makes a tensor and then treats each pixel alone."""
-    from torchvision import transforms as v1
-    from torchvision.transforms import v2
-
-    def flatten(step: Any) -> list[Any]:
-        nested = type(step) in (v1.Compose, v2.Compose)
-        return [leaf for inner in step.transforms for leaf in flatten(inner)] if nested else [step]
-
-    first, *rest = flatten(transform) or [None]
-    known = v1.Normalize, v1.ConvertImageDtype, v2.Normalize, v2.ToDtype, v2.ConvertImageDtype, v2.ToPureTensor
-    # A dtype for each type of tensor would tell our plain batch from the dataset's Image.
-    if any(type(step) not in known or isinstance(getattr(step, "dtype", None), dict) for step in rest):
-        return None
-    if type(first) in (v1.ToTensor, v2.ToTensor):
-        return [lambda images: images.to(torch.get_default_dtype()).div_(255), *rest]
-    return rest if type(first) in (v1.PILToTensor, v2.PILToTensor, v2.ToImage) else None

@@ -20,8 +20,13 @@ from .unbatched import batched, is_indexable
 
 def check_data(data: Any) -> None:
     """By its type alone: nothing is loaded."""
+    if isinstance(data, Mapping):
+        raise TypeError(
+            f"expected one validation set, got a {type(data).__name__}. For several, make one Validator for each, or "
+            "call validate on each; for one batch, pass [batch]"
+        )
     is_readable = isinstance(data, Iterable) or is_indexable(data)
-    if not is_readable or isinstance(data, str | bytes | Tensor | np.ndarray | Mapping | nn.Module):
+    if not is_readable or isinstance(data, str | bytes | Tensor | np.ndarray | nn.Module):
         raise TypeError(
             f"expected data to be a DataLoader, a Dataset or an iterable of batches, got {type(data).__name__}; "
             "for two tensors, pass [(inputs, labels)]"

@@ -47,12 +47,17 @@ def read(loader: Loader, dataset: Any, batches: Sequence[Any] = ()) -> Generator
         raise
 
 
+def settings_of(loader: Loader) -> dict[str, Any]:
+    """Its arguments that are about how it loads, and not about what."""
+    return {name: getattr(loader, name) for name in _SETTINGS}
+
+
 def _workers_are_alive(reader: Loader) -> bool:
     return all(worker.is_alive() for worker in getattr(reader._iterator, "_workers", ()))
 
 
 def _new_reader(loader: Loader, dataset: Any) -> Loader:
-    settings = {name: getattr(loader, name) for name in _SETTINGS}
+    settings = settings_of(loader)
     is_stream = isinstance(dataset, IterableDataset)
     if loader.batch_sampler is None:
         sampler = None if is_stream else _Script()

@@ -25,7 +25,7 @@ def gather_parts(outcome: Outcome, share: Share, content: bytes | None, ranks: R
     if index is not None and share.places is not None:
         index = share.places[index]
     sent = DatasetInfo() if share.is_common else DatasetInfo(label_sets=outcome.info.label_sets)
-    size = length_of(share.source.dataset) or outcome.totals.rows
+    size = outcome.size or outcome.totals.rows
     parts = ranks.gather(_Part(replace(outcome, index=index, info=sent), content, size))
     contents = [part.content for part in parts]
     return [part for place, part in enumerate(parts) if part.content is None or contents.index(part.content) == place]
@@ -36,9 +36,10 @@ def merge(parts: list[_Part], share: Share, own: Outcome) -> Outcome:
     outcomes = [part.outcome for part in parts]
     with_rows = [part for part in parts if part.outcome.totals.rows] or parts[:1]
     index = _joined_index(with_rows, share.is_common)
-    totals = outcomes[0].totals
+    totals, criterion = outcomes[0].totals, outcomes[0].criterion
     for outcome in outcomes[1:]:
         totals.merge(outcome.totals)
+        criterion.merge(outcome.criterion)
 
     if share.is_common:
         info = own.info if share.places is None else describe(share.dataset)
@@ -46,8 +47,17 @@ def merge(parts: list[_Part], share: Share, own: Outcome) -> Outcome:
         info = joined([part.outcome.info for part in with_rows], [part.size for part in with_rows])
     coverages = [outcome.coverage for outcome in outcomes]
     coverage = share.coverage or Coverage(*map(sum, zip(*coverages, strict=True)))
-    is_stream = all(part.outcome.is_stream for part in with_rows)
-    return Outcome(totals, index, is_stream, info, coverage, all(part.outcome.is_fast for part in with_rows))
+    is_stream = all(part.outcome.size is None for part in with_rows)
+    size = length_of(share.dataset) if share.is_common else sum(part.size for part in with_rows)
+    return Outcome(
+        totals,
+        criterion,
+        index,
+        None if is_stream else size,
+        info,
+        coverage,
+        all(part.outcome.is_fast for part in with_rows),
+    )
 
 
 def _joined_index(parts: list[_Part], is_common: bool) -> Numbers | None:

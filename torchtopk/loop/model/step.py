@@ -13,6 +13,7 @@ from ...scoring.outputs import ScorePicker
 from ..batches import is_pair, leaves, to_device
 from ..options import Options
 from .forward import call, labels_of
+from .positions import PADDING, next_token
 
 Step = Callable[[Any], tuple[Any, Any]]
 
@@ -34,7 +35,7 @@ class ModelStep:
             copies.synchronize()
         if self._checks and _is_same_memory(targets, label_of(moved)):  # a forward may have renumbered the classes
             self._check_classes(outputs)
-        return outputs, targets
+        return outputs, with_own_padding(targets, self._options)
 
     def _move(self, batch: Any) -> Any:
         if self._options.forward is None and is_pair(batch):
@@ -63,7 +64,15 @@ class ModelStep:
     def _check_classes(self, outputs: Any) -> None:
         if isinstance(outputs, Tensor) and outputs.ndim == 2:
             for check in self._checks:
-                check(outputs.shape[1])
+                check(max(2, outputs.shape[1]))  # one output a sample is for two classes
+
+
+def with_own_padding(targets: Any, options: Options) -> Any:
+    """`next_token` marks padding with -100, whatever the pass's `ignore_index`."""
+    ignore_index = options.scoring.ignore_index
+    if options.forward is next_token and ignore_index != PADDING:
+        return targets.masked_fill(targets == PADDING, ignore_index)
+    return targets
 
 
 def _copies_in_flight(batch: Any, device: torch.device | None) -> Any:

@@ -27,9 +27,11 @@ def is_fsdp2(module: nn.Module) -> bool:
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether the ranks each hold a part of its weights, so that every forward is a collective."""
-    if any(is_fsdp1(module) or is_fsdp2(module) for module in model.modules()):
-        return True
-    return "deepspeed" in sys.modules and any(hasattr(weight, "ds_id") for weight in model.parameters())  # ZeRO-3
+    return any(is_fsdp1(module) or is_fsdp2(module) for module in model.modules()) or is_zero3(model)
+
+
+def is_zero3(model: nn.Module) -> bool:
+    return "deepspeed" in sys.modules and any(hasattr(weight, "ds_id") for weight in model.parameters())
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
-from .text import some
-
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 FORMAT = 2
 _MOST_PIXELS = 8192
@@ -68,7 +66,8 @@ class Recipe:
         unknown = values.keys() - {field.name for field in fields(cls)}
         missing = {"size", "mean", "std"} - values.keys()
         if unknown or missing:
-            raise ValueError(f"a recipe has no {some(unknown)}" if unknown else f"a recipe needs {some(missing)}")
+            names = ", ".join(sorted(map(repr, unknown or missing)))
+            raise ValueError(f"a recipe has no {names:.200}" if unknown else f"a recipe needs {names}")
         if version == 1:  # which read images as they are stored
             values.setdefault("upright", False)
         return cls(**values)

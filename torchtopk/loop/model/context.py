@@ -1,0 +1,33 @@
+"""Enters the user's `context`, which may put other weights in the model for the length of a pass."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from .signals import HeldSignals
+
+T = TypeVar("T")
+Context = Callable[[], AbstractContextManager[Any]]
+
+
+def within(context: Context | None, model: nn.Module, work: Callable[[], T]) -> T:
+    if context is None:
+        return work()
+    with HeldSignals() as signals, ExitStack() as undo:
+        undo.enter_context(torch.no_grad())
+        _save_weights(model, undo)
+        undo.enter_context(context())
+        return signals.allowing(work)
+
+
+def _save_weights(model: nn.Module, undo: ExitStack) -> None:
+    """A context may compute its way back, as a schedule-free optimiser does, which is not right bit for bit."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not is_lazy(tensor) and not tensor.is_inference():
+            undo.enter_context(torch.autograd._unsafe_preserve_version_counter(tensor))  # for a pending backward
+            undo.callback(tensor.data.copy_, tensor.detach().clone())

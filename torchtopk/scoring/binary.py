@@ -1,0 +1,46 @@
+"""Measures for two classes, from each sample's raw score for class 1."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .samples import Samples
+
+
+@dataclass(frozen=True)
+class Curve:
+    """For each distinct score, from the highest: how many samples of each class score at least that."""
+
+    thresholds: NDArray[np.float64]  # as log-odds
+    positives: NDArray[np.int64]
+    negatives: NDArray[np.int64]
+
+    @staticmethod
+    def of(samples: Samples) -> "Curve":
+        scores = samples.log_odds().numpy()
+        order = np.argsort(-scores)
+        scores = scores[order]
+        is_last_of_its_score = np.append(scores[1:] != scores[:-1], True)
+        positives = np.cumsum(samples.target.numpy()[order])[is_last_of_its_score]
+        seen = np.flatnonzero(is_last_of_its_score) + 1
+        return Curve(scores[is_last_of_its_score], positives, seen - positives)
+
+    @property
+    def is_defined(self) -> bool:
+        """It needs both classes, and a score for every sample."""
+        return bool(self.positives[-1] and self.negatives[-1]) and not np.isnan(self.thresholds).any()
+
+    def auroc(self) -> float:
+        """The chance that a positive outscores a negative, with a tie as half."""
+        if not self.is_defined:
+            return math.nan
+        outscoring = self.positives - np.diff(self.positives, prepend=0) / 2
+        return float((np.diff(self.negatives, prepend=0) * outscoring).sum() / self.positives[-1] / self.negatives[-1])
+
+    def average_precision(self) -> float:
+        if not self.is_defined:
+            return math.nan
+        precision = self.positives / (self.positives + self.negatives)
+        return float((np.diff(self.positives, prepend=0) * precision).sum() / self.positives[-1])

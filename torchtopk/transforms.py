@@ -1,0 +1,95 @@
+"""Reads a transform that is made of torchvision's stock deterministic steps, v1 or v2. Only exact types are trusted."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A transform of Pillow images, cut in three."""
+
+    on_image: list[Any]  # grey, resize and crop, on the Pillow image
+    on_bytes: list[Any]  # the same, once it is a uint8 tensor
+    on_values: list[Callable[[Tensor], Tensor]]  # from uint8 to the model's input, each number by itself
+
+
+def read_stages(transform: Any) -> Stages | None:
+    """None for a transform with any other step."""
+    if "torchvision" not in sys.modules:  # then none of its steps can be in use
+        return None
+    from torchvision import transforms as v1
+    from torchvision.transforms import v2
+
+    steps = _flatten(transform)
+    if any(getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None) for step in steps):
+        return None
+    geometry = v1.Grayscale, v1.Resize, v1.CenterCrop, v2.Grayscale, v2.Resize, v2.CenterCrop
+    pointwise = v1.Normalize, v1.ConvertImageDtype, v2.Normalize, v2.ToDtype, v2.ConvertImageDtype, v2.ToPureTensor
+    on_image = _take(steps, geometry)
+    if _take(steps, (v1.PILToTensor, v2.PILToTensor, v2.ToImage), most=1):
+        on_bytes, scaling = _take(steps, geometry), []
+    elif _take(steps, (v1.ToTensor, v2.ToTensor, _timms_to_tensor()), most=1):
+        on_bytes, scaling = [], [_as_to_tensor_scales]
+    else:
+        return None
+    on_values = _take(steps, pointwise)
+    # A dtype for each type of tensor would tell a plain batch from the dataset's Image.
+    if steps or any(isinstance(getattr(step, "dtype", None), dict) for step in on_values):
+        return None
+    return Stages(on_image, on_bytes, scaling + on_values)
+
+
+def as_recipe(stages: Stages, is_grey: bool, upright: bool) -> Recipe | None:
+    """The Recipe with the same settings, if it has a place for each step. `is_grey` is about the dataset's images."""
+    steps = {type(step).__name__: step for step in stages.on_image}
+    in_order = [name for name in ("Grayscale", "Resize", "CenterCrop") if name in steps]
+    normalisations: list[Any] = [step for step in stages.on_values if type(step).__name__ == "Normalize"]
+    if stages.on_bytes or [type(step).__name__ for step in stages.on_image] != in_order or len(normalisations) > 1:
+        return None
+    grey, resize, crop = steps.get("Grayscale"), steps.get("Resize"), steps.get("CenterCrop")
+    if (grey and grey.num_output_channels != 1) or (resize and resize.max_size is not None):
+        return None
+    mean, std = (normalisations[0].mean, normalisations[0].std) if normalisations else ([0.0], [1.0])
+    size = None if crop is None else crop.size[0] if crop.size[0] == crop.size[1] else tuple(crop.size)
+    interpolation = getattr(resize.interpolation, "value", resize.interpolation) if resize else "bilinear"
+    try:
+        return Recipe(
+            size, mean, std, None, interpolation, is_grey or bool(grey), False, resize and resize.size, upright
+        )
+    except ValueError:  # such as an interpolation that a Recipe lacks
+        return None
+
+
+def _flatten(step: Any) -> list[Any]:
+    from torchvision import transforms as v1
+    from torchvision.transforms import _presets, v2
+
+    if type(step) in (v1.Compose, v2.Compose):
+        return [leaf for inner in step.transforms for leaf in _flatten(inner)]
+    if type(step) is _presets.ImageClassification and not step._forward_hooks:  # from `weights.transforms()`
+        geometry = [v1.Resize(step.resize_size, step.interpolation), v1.CenterCrop(step.crop_size)]
+        return [*geometry, v1.PILToTensor(), v1.ConvertImageDtype(torch.float), v1.Normalize(step.mean, step.std)]
+    return [step]
+
+
+def _take(steps: list[Any], kinds: tuple[Any, ...], most: int = sys.maxsize) -> list[Any]:
+    """Removes the leading steps of those kinds, and returns them."""
+    taken: list[Any] = []
+    while steps and type(steps[0]) in kinds and len(taken) < most:
+        taken.append(steps.pop(0))
+    return taken
+
+
+def _timms_to_tensor() -> Any:
+    return getattr(sys.modules.get("timm.data.transforms"), "MaybeToTensor", None)
+
+
+def _as_to_tensor_scales(images: Tensor) -> Tensor:
+    return images.to(torch.get_default_dtype()).div_(255)
