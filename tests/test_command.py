@@ -198,7 +198,7 @@ def test_compare(command, tmp_path):
         (["eval", "none.pt", "--data", "val", "--report", "no/r.html"], "the folder no does not exist"),
         ([*EVAL, "--std", "nan"], "std takes one number or three"),
         ([*EVAL, "--json", "own.py"], "would overwrite own.py"),
-        ([*EVAL, "--json", "val"], "it is a folder"),
+        ([*EVAL, "--json", "val/red"], "it is a folder"),
         ([*EVAL, "--json", "good.pt"], "would overwrite"),
         (["eval", "--json", "bad.pt", *EVAL[1:]], "would overwrite bad.pt"),
         (["predict", "--plot", "val/red/0.png", "val/red/1.png"], "would overwrite val/red/0.png"),
@@ -318,3 +318,29 @@ def test_sigterm_during_a_write_leaves_nothing(tmp_path):
     )
     assert run_python("-c", code).returncode == -signal.SIGTERM
     assert not list(tmp_path.glob(".*.part")) and not (tmp_path / "r.json").exists()
+
+
+def test_fail_under(command, capsys):
+    assert command(*EVAL, "--fail-under", "top1=0.85", "--fail-under", "macro_f1=0.5")[0] == 0
+    status, out, err = command(*EVAL, "--fail-under", "top1=0.9", "--json", "r.json")
+    assert status == 3 and "85.71%" in out and "top1 is 0.857143, not 0.9" in err and os.path.exists("r.json")
+    assert command("eval", "bad.pt", *EVAL[1:], "--fail-under", "top1=0.5")[0] == 3
+    assert "needs -k 3" in command(*EVAL, "--fail-under", "top3=0.5")[2]
+    with pytest.raises(SystemExit):
+        command(*EVAL, "--fail-under", "top1=90")
+
+
+def test_group_by(command, tmp_path):
+    rows = ["red/blue.png,red,b", "green/0.png,green,a", "red/1.png,red,b", "red/0.png,red,a"]
+    (tmp_path / "l.csv").write_text("\n".join(["file,label,Site", *rows]))
+    arguments = *EVAL, "--labels", "l.csv", "--group-by"
+    groups = figures(command, *arguments, "site", "--report", "r.html")["groups"]
+    assert {site: part["accuracy"]["1"] for site, part in groups.items()} == {"a": 1, "b": 0.5}
+    assert re.search(r"\nb +2 +50.00%.*\na +2 +100.00%", command(*arguments, "site")[1])
+    assert "weakest group is b" in (tmp_path / "r.html").read_text() and "no column 'x'" in command(*arguments, "x")[2]
+
+
+def test_predict_writes_a_csv(command):
+    assert command("predict", "val/green", *MODEL, "--checkpoint", "good.pt", *RECIPE, "--predictions", "p.csv")[0] == 0
+    with open("p.csv", encoding="utf-8-sig") as file:
+        assert [(row["path"], row["class_1"]) for row in csv.DictReader(file)][1] == ("val/green/1.png", "green")

@@ -6,12 +6,14 @@ import weakref
 
 import pytest
 import torch
+from PIL import Image
 from support import run_python
+from test_containers import pack
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torchtopk import Tally, Validator
+from torchtopk import ImageSet, Tally, Validator
 from torchtopk.sources.matching import Outputs, match
 from torchtopk.sources.names import ClassList
 
@@ -114,3 +116,16 @@ def test_matching_looks_at_each_class_a_few_times():
     classes = ClassList(names)
     vars(classes).update({name: Counted(held) for name, held in vars(classes).items() if isinstance(held, list)})
     assert match(names, Outputs(500, classes)).outputs["species 7x"] == 7 and len(walks) < 20
+
+
+@on_linux
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_memory_does_not_grow_with_an_archive(tmp_path, kind):
+    (tmp_path / "val/a").mkdir(parents=True)
+    for number in range(100):
+        Image.fromarray(torch.randint(256, (600, 600, 3), dtype=torch.uint8).numpy()).save(
+            tmp_path / f"val/a/{number}.bmp"
+        )
+    path = pack(kind, ImageSet(tmp_path / "val"), ["a"], tmp_path / "packed")
+    work = f"for _ in torchtopk.ImageSet({str(path)!r}, classes=['a']): pass"
+    assert growth("import pyarrow.parquet, PIL.Image", work) < 60 * MB

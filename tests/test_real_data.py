@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import zlib
 
 import pytest
 import timm
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from support import ROOT, SAMPLE, run_python, torchrun
 from test_checkpoints import FORMS
+from test_containers import KINDS, pack
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
@@ -115,3 +117,17 @@ def test_every_layout(command, imagenet_sample, tmp_path, layout):
     status, out, err = command("eval", "--model", RESNET18, "--data", tmp_path, "--json", "-")
     assert status == 0, err
     assert_reference(out)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_container_gives_the_folders_images_and_labels(imagenet_sample, tmp_path, kind):
+    original, lines = ImageSet(imagenet_sample), imagenet_lines()
+    names = [line[10:] for line in lines]
+    names[517] = "crane2"  # as the Hub has it
+    packed = ImageSet(pack(kind, original, names, tmp_path / "packed"), classes=lines)
+    assert contents(packed) == contents(original)
+
+
+def contents(images):
+    """What a model's figures follow from."""
+    return sorted((label, zlib.crc32(image.tobytes())) for image, label in images)

@@ -1,8 +1,6 @@
 import csv
 import itertools
 import pickle
-import re
-import shutil
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from test_validator import replay
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 import torchtopk
 from torchtopk.views.style import GREEN, GREY
@@ -126,38 +125,26 @@ def test_results_from_different_folders_are_not_compared(tmp_path):
         torchtopk.compare(*(torchtopk.validate(colour_model(("blue", "red")), images) for images in sets))
 
 
-def test_a_large_report_is_small_and_self_contained(tmp_path):
-    outputs, targets = noisy(50_000, 1000)
-    data = Pairs(torch.rand(1, 3, 300, 300).expand(50_000, -1, -1, -1), targets)
-    torchtopk.write_report(score(outputs, targets), tmp_path / "r.html", dataset=data)
-    page = (tmp_path / "r.html").read_text("utf-8")
-    assert (tmp_path / "r.html").stat().st_size < 5e6 and page.count("<figure>") == 24
-    assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"} and "url(" not in page
+def test_paths_are_written_for_an_image_folder_and_for_new_images(tmp_path):
+    folder = ImageFolder(save_images(tmp_path / "val", ["blue/a.png", "red/b.png"]), transforms.ToTensor())
+    model, loader = colour_model(("blue", "red")), DataLoader(Subset(folder, [1, 0]), shuffle=True)
+    for run, has_labels in ((torchtopk.validate, True), (torchtopk.predict, False)):
+        torchtopk.write_predictions(
+            pickle.loads(pickle.dumps(run(model, loader))), tmp_path / "p.csv", classes=folder.classes
+        )
+        with open(tmp_path / "p.csv", encoding="utf-8-sig") as file:
+            rows = list(csv.DictReader(file))
+        assert [(row["path"], row["class_1"]) for row in rows] == [("red/b.png", "red"), ("blue/a.png", "blue")]
+        assert ("true_class" in rows[0]) == has_labels
 
 
-@pytest.mark.parametrize("outputs", [torch.eye(3) * 9, torch.full((3, 3), torch.nan)])
-def test_a_report_of_a_perfect_or_a_broken_model(tmp_path, outputs):
-    torchtopk.write_report(score(outputs, [0, 1, 2]), tmp_path / "r.html")
-    assert "No class was taken for another" in (tmp_path / "r.html").read_text("utf-8")
+def test_crops_of_one_file_are_compared_by_index():
+    data = Pairs(*noisy(4))
+    data.paths = ["a.jpg"] * 4
+    assert torchtopk.compare(*[torchtopk.validate(nn.Identity(), data)] * 2).count == 4
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_report_in_a_browser(tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    outputs, targets = noisy()
-    result, (*_, validator) = score(outputs, targets), replay([2, 1])
-    options = {"dataset": pictures_of(outputs, targets), "history": validator.history, "about": {"data": NASTY[0]}}
-    torchtopk.write_report(result, tmp_path / "r.html", classes=NASTY, **options)
-    with playwright.sync_playwright() as driver:
-        page, events = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("dialog", lambda dialog: events.append(dialog.dismiss()))
-        page.on("pageerror", events.append)
-        page.goto((tmp_path / "r.html").as_uri())
-        by_f1 = [NASTY[row["class"]].strip() for row in sorted(result.per_class(), key=lambda row: row["f1"])]
-        for expected in (by_f1, by_f1[::-1]):
-            page.get_by_role("button", name="F1").click()
-            assert page.locator("#classes tbody td.name").all_inner_texts() == expected
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert not events
+def test_calibration_draws_no_line_through_a_handful_of_samples():
+    result = score([[9.0, 0]] * 50 + [[0.1, 0]] * 3, [0] * 53)
+    drawn = {line.get_label(): line for line in torchtopk.plot_calibration(result).axes[0].lines}
+    assert len(drawn["model"].get_xdata()) == 1 and drawn["under 20 samples: too few to say"].get_linestyle() == "None"

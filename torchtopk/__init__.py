@@ -15,8 +15,9 @@ from .sources.images import ImageFiles, ImageSet
 from .sources.models import load_model
 from .sources.predictions import read_predictions
 from .sources.split import split
+from .views.curves import plot_calibration
 from .views.gallery import plot_predictions
-from .views.plots import plot_calibration, plot_confusion, plot_history
+from .views.plots import plot_confusion, plot_history
 from .views.predictions import write_predictions
 from .views.report import write_report
 

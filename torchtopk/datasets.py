@@ -2,6 +2,8 @@
 
 import bisect
 import copy
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +14,19 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 
 LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+_PATH_LISTS = (
+    "samples",
+    "imgs",
+    "paths",
+    "image_paths",
+    "img_paths",
+    "files",
+    "filenames",
+    "_samples",
+    "_image_files",
+    "_images",
+)
+_FILE_NAME = re.compile(r"\w\.[A-Za-z][A-Za-z0-9]{1,4}$")
 
 LabelSets = Sequence[Sequence[int] | None]  # None for an item that has just its one label
 
@@ -50,7 +65,41 @@ def describe(dataset: Any) -> DatasetInfo:
     features = getattr(dataset, "features", None)
     if classes is None and isinstance(features, Mapping):  # a ClassLabel of Hugging Face's datasets
         classes = getattr(label_of(features), "names", None)
-    return DatasetInfo(classes=list(classes) if isinstance(classes, list | tuple | np.ndarray) else None)
+    return DatasetInfo(
+        list(classes) if isinstance(classes, list | tuple | np.ndarray) else None, _listed_paths(dataset)
+    )
+
+
+def _listed_paths(dataset: Any) -> Sequence[str] | None:
+    for name in _PATH_LISTS:
+        listed = getattr(dataset, name, None)
+        if not isinstance(listed, list | tuple) or not listed or not isinstance(dataset, Sized):
+            continue
+        first = _path_in(listed[0])
+        if len(listed) == len(dataset) and isinstance(first, str | os.PathLike) and _FILE_NAME.search(str(first)):
+            return _RelativePaths(list(listed), getattr(dataset, "root", None))
+    return None
+
+
+def _path_in(entry: Any) -> Any:
+    return entry[0] if isinstance(entry, list | tuple) and entry else entry
+
+
+class _RelativePaths(Sequence[str]):
+    """Each is worked out when it is asked for, since most passes need none."""
+
+    def __init__(self, entries: list[Any], root: Any) -> None:
+        self._entries = entries
+        self._root = os.path.join(root, "") if isinstance(root, str | os.PathLike) else ""
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        return str(_path_in(self._entries[index])).removeprefix(self._root).replace(os.sep, "/")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 def joined(infos: Sequence[DatasetInfo], sizes: Sequence[int]) -> DatasetInfo:

@@ -114,7 +114,7 @@ class Recipe:
         if self.size is not None and not keeps_size:
             steps.append(transforms.CenterCrop(self.size))
         transform = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(self.mean, self.std)])
-        transform.upright = self.upright  # for the ImageSet that is given it
+        transform.recipe = self  # for the ImageSet that is given it
         return transform
 
     def __str__(self) -> str:

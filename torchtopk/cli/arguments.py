@@ -2,6 +2,8 @@
 
 import argparse
 import ast
+from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -9,6 +11,7 @@ from ..recipes import INTERPOLATIONS
 from ..scoring.scores import KINDS
 from ..sources.datasets import NAMED
 from ..sources.orders import ORDERS
+from .thresholds import read_threshold
 
 _EXAMPLES = {
     "eval": """\
@@ -32,74 +35,101 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("torchtopk", **_texts("Top-k accuracy of image classifiers.", examples))
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=summary, **_texts(summary, _EXAMPLES[name]))
-        sub.add_argument("--json", metavar="FILE|-", help="write the results as JSON; - for standard output")
-        sub.add_argument("--debug", action="store_true", help="show the traceback of an error")
-        return sub
-
-    evaluate = command("eval", "score a model on labelled images")
-    evaluate.add_argument("checkpoints", nargs="*", metavar="CHECKPOINT", help="several give a ranked table")
-    evaluate.add_argument("-k", nargs="+", type=_positive, default=[1, 5, 10], help="ranks to score (default: 1 5 10)")
-    evaluate.add_argument("--predictions", metavar="FILE.csv", help="write each sample's best classes")
-    evaluate.add_argument("--report", metavar="FILE.html", help="write a page of tables, plots and mistakes")
-    data = evaluate.add_argument_group("data").add_argument
-    kinds = f"a folder of images; {', '.join(NAMED)}; or file.py:factory"
-    data("--data", action="append", required=True, metavar="PATH", help=f"{kinds}. Give it again for a second set")
-    data("--root", metavar="FOLDER", help="where the named data set is")
-    data("--labels", metavar="FILE", help="a table of images and labels, or ImageNet-ReaL's real.json")
-    data("--label-column", metavar="NAME|NUMBER", help="its column of labels, where several could be")
-    data("--class-order", choices=ORDERS, help="how labels map to outputs where there is no class list")
-    data("--only-present", action="store_true", help="rank only the classes in the data, as for ImageNet-A and -R")
-    data("--skip-broken", action="store_true", help="leave out and count images that cannot be read")
-    _add_model_flags(evaluate)
-
-    predict = command("predict", "name the best classes of unlabelled images")
-    predict.add_argument("images", nargs="+", metavar="IMAGE|FOLDER")
-    predict.add_argument("--checkpoint", metavar="FILE")
-    predict.add_argument("-k", type=_positive, default=5, help="how many classes to show (default: 5)")
-    predict.add_argument("--plot", metavar="FILE.png", help="draw the first 16 images with their classes")
-    _add_model_flags(predict)
-
-    compare = command("compare", "say whether two prediction files differ by more than noise")
-    compare.add_argument("a", metavar="A.csv")
-    compare.add_argument("b", metavar="B.csv")
-    compare.add_argument("-k", type=_positive, default=1, help="the rank to compare (default: 1)")
+    _add_eval(_command(commands, "eval", "[CHECKPOINT ...] --data PATH", "score a model on labelled images"))
+    _add_predict(_command(commands, "predict", "IMAGE|FOLDER ...", "name the best classes of unlabelled images"))
+    _add_compare(
+        _command(commands, "compare", "A.csv B.csv", "say whether two prediction files differ by more than noise")
+    )
     return parser
+
+
+def _command(commands: Any, name: str, usage: str, summary: str) -> argparse.ArgumentParser:
+    texts = _texts(summary, _EXAMPLES[name])
+    return commands.add_parser(name, help=summary, usage=f"torchtopk {name} {usage} [options]", **texts)
+
+
+def _add_eval(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoints", nargs="*", metavar="CHECKPOINT", help="several give a ranked table")
+    data = parser.add_argument_group("data").add_argument
+    data("--data", action="append", required=True, metavar="PATH", help="folder, zip, tar, parquet, name or factory")
+    data("--root", metavar="FOLDER", help=f"for {', '.join(NAMED)}")
+    data("--labels", metavar="FILE", help="a table of images and labels")
+    data("--label-column", metavar="NAME", help="its column of labels, by name or number")
+    data("--class-order", choices=ORDERS, metavar="ORDER", help=f"with no class list: {', '.join(ORDERS)}")
+    data("--only-present", action="store_true", help="rank only the classes in the data")
+    data("--skip-broken", action="store_true", help="leave out images that cannot be read")
+    _add_model_flags(parser)
+    results = _add_result_flags(parser)
+    results("-k", nargs="+", type=_positive, default=[1, 5, 10], help="ranks to score (default: 1 5 10)")
+    results("--predictions", metavar="FILE.csv", help="write each sample's best classes")
+    results("--report", metavar="FILE.html", help="write a page of findings and mistakes")
+    results("--group-by", metavar="COLUMN", help="figures by a column of the label file")
+    results(
+        "--fail-under",
+        action="append",
+        type=read_threshold,
+        default=[],
+        metavar="top1=0.9",
+        help="exit with 3 below this",
+    )
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("images", nargs="+", metavar="IMAGE|FOLDER")
+    parser.add_argument("--checkpoint", metavar="FILE")
+    _add_model_flags(parser)
+    results = _add_result_flags(parser)
+    results("-k", type=_positive, default=5, help="how many classes to show (default: 5)")
+    results("--predictions", metavar="FILE.csv", help="write each image's best classes")
+    results("--plot", metavar="FILE.png", help="draw the first 16 images with their classes")
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A.csv")
+    parser.add_argument("b", metavar="B.csv")
+    _add_result_flags(parser)("-k", type=_positive, default=1, help="the rank to compare (default: 1)")
+
+
+def _add_result_flags(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    results = parser.add_argument_group("results").add_argument
+    results("--json", metavar="FILE", help="write them as JSON; - for standard output")
+    results("--debug", action="store_true", help="show the traceback of an error")
+    return results
 
 
 def _add_model_flags(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model").add_argument
-    model("--model", metavar="SPEC", help="a torchvision name, timm/NAME, file.py:factory or module:factory")
+    model("--model", metavar="SPEC", help="resnet18, timm/NAME, OWNER/NAME or file.py:factory")
     model("--model-arg", action="append", type=_keyword, default=[], metavar="NAME=VALUE", help="for its constructor")
-    model("--weights", metavar="NAME", help="which of torchvision's weights, such as IMAGENET1K_V1")
-    model("--key", help="which weights, where a checkpoint holds several, such as model_ema")
-    model("--trust", action="store_true", help="let the checkpoint run code, as a whole pickled module needs")
-    model("--outputs", choices=KINDS, help="what it returns; needed for one output an image")
-    model("--classes", metavar="FILE", help="the names of the model's outputs, in order")
+    model("--weights", metavar="NAME", help="which of torchvision's weights")
+    model("--key", help="which of the checkpoint's weights")
+    model("--trust", action="store_true", help="let the checkpoint run code")
+    model("--outputs", choices=KINDS, metavar="KIND", help=f"what it returns: {', '.join(KINDS)}")
+    model("--classes", metavar="FILE", help="the names of its outputs, in order")
     recipe = parser.add_argument_group("preprocessing (default: the weights' own)").add_argument
-    recipe("--preprocessing", choices=["pretrained"], help="a fine-tuned checkpoint kept the pretrained recipe")
+    recipe(
+        "--preprocessing", choices=["pretrained"], metavar="pretrained", help="fine-tuning kept the pretrained recipe"
+    )
     recipe("--resize", nargs="+", type=_positive, metavar="N", help="the short side, or height and width")
-    recipe("--size", type=_positive, help="the side of the square that is cut from the centre")
-    recipe("--crop", type=float, help="the fraction kept: resize the short side to size/crop, then crop")
-    recipe("--mean", nargs="+", type=float, help="one number or three")
-    recipe("--std", nargs="+", type=float, help="one number or three")
-    recipe("--interpolation", choices=INTERPOLATIONS)
+    recipe("--size", type=_positive, metavar="N", help="the square that is cut from the centre")
+    recipe("--crop", type=float, metavar="FRACTION", help="resize the short side to size/crop")
+    recipe("--mean", nargs="+", type=float, metavar="X", help="one number or three")
+    recipe("--std", nargs="+", type=float, metavar="X", help="one number or three")
+    recipe("--interpolation", choices=INTERPOLATIONS, metavar="KIND", help=", ".join(INTERPOLATIONS))
     recipe("--grey", "--gray", action="store_true", default=None, help="one channel")
     recipe("--upright", action=argparse.BooleanOptionalAction, help="apply EXIF rotation")
-    recipe("--value-range", nargs=2, type=float, metavar=("BLACK", "WHITE"), help="for images of more than 8 bits")
-    recipe("--transform", metavar="SPEC", help="file.py:factory that returns a transform, in place of the above")
+    recipe("--value-range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="for images of more than 8 bits")
+    recipe("--transform", metavar="SPEC", help="file.py:factory, in place of the above")
     running = parser.add_argument_group("running").add_argument
-    running("--device", help="such as cpu or cuda:1 (default: the best there is)")
-    running("--batch-size", type=_positive)
-    running("--workers", type=int, help="processes that load images")
-    running("--autocast", choices=("float16", "bfloat16"), help="run in lower precision")
-    running("--fast", action=argparse.BooleanOptionalAction, help="run a self-checked quicker copy (on, on a CPU)")
+    running("--device", help="such as cpu or cuda:1 (default: the best)")
+    running("--batch-size", type=_positive, metavar="N", help="images at a time")
+    running("--workers", type=int, metavar="N", help="processes that load images")
+    running("--autocast", choices=("float16", "bfloat16"), metavar="DTYPE", help="float16 or bfloat16")
+    running("--fast", action=argparse.BooleanOptionalAction, help="run a checked, quicker copy (on, on a CPU)")
 
 
 def _texts(summary: str, examples: str) -> dict[str, Any]:
-    formatter = argparse.RawDescriptionHelpFormatter
+    formatter = partial(argparse.RawDescriptionHelpFormatter, max_help_position=32, width=90)
     return {"description": summary, "epilog": f"examples:\n{examples}", "formatter_class": formatter}
 
 

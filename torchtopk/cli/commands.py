@@ -14,6 +14,7 @@ from ..sources.images import ImageFiles
 from ..sources.predictions import read_predictions
 from ..views.gallery import plot_predictions
 from ..views.names import Names, printable
+from ..views.predictions import write_predictions
 from ..views.tables import format_about, format_predictions
 from .output import Output
 from .subject import Subject
@@ -36,6 +37,8 @@ def run_predict(args: Namespace) -> Output:
     print(format_about(subject.about), end="\n\n", file=sys.stderr)
 
     def write() -> None:
+        if args.predictions:
+            write_predictions(found, args.predictions, classes=listed)
         if args.plot:
             figure = plot_predictions(found, images, classes=listed, count=_PLOTTED)
             with replacing(args.plot, "wb") as file:

@@ -35,7 +35,7 @@ def open_data(spec: str, args: Namespace, subject: Subject) -> Data:
         raise ValueError(f"--root goes with a named data set ({', '.join(NAMED)}), but --data is {spec}")
     if not name and not is_factory(spec):
         return _from_folder(spec, args, subject)
-    for flag in ("labels", "label_column", "skip_broken", "only_present"):
+    for flag in ("labels", "label_column", "skip_broken", "only_present", "group_by"):
         if getattr(args, flag):
             raise ValueError(f"--{flag.replace('_', '-')} goes with a folder of images, but --data is {spec}")
     if not name:
@@ -68,7 +68,9 @@ def _call_factory(spec: str, subject: Subject) -> Any:
     parameter = inspect.signature(factory).parameters.get("transform")
     is_asked = bool(subject.changes or subject.args.transform or subject.args.preprocessing)
     known = subject.model.preprocessing
-    if parameter and (is_asked or known.recipe or known.doubt or parameter.default is parameter.empty):
+    if parameter and (
+        is_asked or known.recipe or known.processor or known.doubt or parameter.default is parameter.empty
+    ):
         return factory(transform=subject.transform())
     if is_asked:
         raise ValueError(f"{spec} takes no `transform` argument, so the preprocessing flags cannot reach its data")

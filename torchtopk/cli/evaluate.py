@@ -1,6 +1,7 @@
 """`torchtopk eval`."""
 
 import math
+import os
 import sys
 from argparse import Namespace
 from dataclasses import replace
@@ -15,10 +16,11 @@ from ..sources.matching import check_result
 from ..views.names import printable
 from ..views.predictions import write_predictions
 from ..views.report import write_report
-from ..views.tables import format_ranking, format_result
+from ..views.tables import format_groups, format_ranking, format_result
 from .data import Data, open_data
 from .output import Output
 from .subject import Subject
+from .thresholds import check_ks, shortfalls
 
 _ABOUT = (
     "model", "weights", "data", "unlisted", "absent", "skipped", "preprocessing", "rotated", "classes", "ranked",
@@ -32,11 +34,25 @@ class Scored(NamedTuple):
     data: Data
     spec: str  # its --data
     checkpoint: str | None
+    groups: list[Any] | None  # of each item, under --group-by
 
     def to_dict(self) -> dict[str, Any]:
         skipped = getattr(self.data.dataset, "skipped", [])
-        used = {"checkpoint": self.checkpoint, "data": self.spec, "skipped": skipped, "about": self.about}
+        used: dict[str, Any] = {
+            "checkpoint": self.checkpoint,
+            "data": self.spec,
+            "skipped": skipped,
+            "about": self.about,
+        }
+        if self.groups is not None:
+            used["groups"] = {str(group): part.to_dict() for group, part in self.result.by(self.groups).items()}
         return self.result.to_dict() | used
+
+    def shortfalls(self, args: Namespace) -> list[str]:
+        return [
+            f"{self.checkpoint or 'the model'} on {self.spec}: {one}"
+            for one in shortfalls(self.result, args.fail_under)
+        ]
 
 
 def run_eval(args: Namespace) -> Output:
@@ -44,8 +60,9 @@ def run_eval(args: Namespace) -> Output:
     jobs = [(spec, checkpoint) for spec in specs for checkpoint in args.checkpoints or [None]]
     if len(jobs) > 1 and (args.predictions or args.report):
         raise ValueError("--predictions and --report describe one checkpoint on one set; run the command once for each")
+    check_ks(args.fail_under, args.k)
     for checkpoint in args.checkpoints:
-        open(checkpoint, "rb").close()  # a mistyped last name should not wait for the others to be scored
+        os.stat(checkpoint)  # a mistyped last name should not wait for the others to be scored
     if len(jobs) == 1:
         return _output_of_one(_score(args, *jobs[0]), args)
 
@@ -60,9 +77,14 @@ def run_eval(args: Namespace) -> Output:
     if not runs and len(failures) == 1:
         raise failures.popitem()[1]
     runs.sort(key=lambda run: (specs.index(run.spec), _demerit(run.result)))
-    text = "\n\n\n".join(filter(None, (_format([run for run in runs if run.spec == spec]) for spec in specs)))
+    text = "\n\n\n".join(filter(None, (_format([run for run in runs if run.spec == spec], args) for spec in specs)))
     document = {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs], "errors": list(failures)}
-    return Output(text, document, failures=list(failures.values()))
+    return Output(
+        text,
+        document,
+        failures=list(failures.values()),
+        shortfalls=[one for run in runs for one in run.shortfalls(args)],
+    )
 
 
 def _output_of_one(run: Scored, args: Namespace) -> Output:
@@ -70,15 +92,24 @@ def _output_of_one(run: Scored, args: Namespace) -> Output:
         if args.predictions:
             write_predictions(run.result, args.predictions, classes=run.data.names)
         if args.report:
-            write_report(run.result, args.report, dataset=run.data.dataset, classes=run.data.names, about=run.about)
+            shown = {"dataset": run.data.dataset, "classes": run.data.names, "groups": run.groups}
+            write_report(run.result, args.report, about=run.about, **shown)
 
-    return Output(_format([run]), run.to_dict(), write)
+    return Output(_format([run], args), run.to_dict(), write, shortfalls=run.shortfalls(args))
 
 
-def _format(runs: list[Scored]) -> str:
-    if len(runs) == 1:
-        return format_result(runs[0].result, runs[0].about)
-    return format_ranking([(run.result, run.about) for run in runs]) if runs else ""
+def _format(runs: list[Scored], args: Namespace) -> str:
+    """For the runs on one set."""
+    if not runs:
+        return ""
+    is_alone = len(runs) == 1
+    pairs = [(run.result, run.about) for run in runs]
+    tables = [format_result(*pairs[0]) if is_alone else format_ranking(pairs)]
+    for place, run in enumerate(runs, 1):
+        if run.groups is not None:
+            title = args.group_by if is_alone else f"#{place} {args.group_by}"
+            tables.append(format_groups(title, run.result.by(run.groups)))
+    return "\n\n".join(tables)
 
 
 def _demerit(result: Result) -> tuple[float, float]:
@@ -90,6 +121,7 @@ def _score(args: Namespace, spec: str, checkpoint: str | None) -> Scored:
     data = open_data(spec, args, subject)
     images = data.dataset if isinstance(data.dataset, ImageSet) else None
     present = set() if images is None else images.present_classes()
+    groups = images.column(args.group_by) if images and args.group_by else None
     module = Restricted(subject.module, present) if args.only_present else subject.module
     result = validate(module, data.loader, k=args.k, distributed=True, **subject.options)
     result = replace(result, left_out=result.left_out + data.left_out)
@@ -107,7 +139,7 @@ def _score(args: Namespace, spec: str, checkpoint: str | None) -> Scored:
             "check the class list, size, mean and std.",
             file=sys.stderr,
         )
-    return Scored(result, {name: about[name] for name in _ABOUT if name in about}, data, spec, checkpoint)
+    return Scored(result, {name: about[name] for name in _ABOUT if name in about}, data, spec, checkpoint, groups)
 
 
 def _ranked(result: Result, present: int) -> str:

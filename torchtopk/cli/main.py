@@ -13,6 +13,7 @@ from contextlib import contextmanager, redirect_stdout
 import torch.distributed as dist
 
 from ..loop.distributed.collectives import rank
+from ..views.names import printable
 from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             output.deliver(args.json)
             for failure in output.failures:
                 print(f"torchtopk: error: {explain(failure, arguments)}", file=sys.stderr)
+            for shortfall in output.shortfalls:
+                print(f"torchtopk: {printable(shortfall)}", file=sys.stderr)
         return output.status
     except KeyboardInterrupt:
         print("torchtopk: interrupted", file=sys.stderr)

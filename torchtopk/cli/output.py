@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..files import check_writable, replacing
-from ..sources.folders import LABEL_FILES, is_image
+from ..sources.layout import LABEL_FILES
+from ..sources.stores.store import is_image
 
 _OUTPUTS = ("json", "predictions", "report", "plot")
 _INPUTS = ("checkpoint", "labels", "classes", "a", "b")
+_INPUT_SUFFIXES = (".safetensors", ".py", ".tar", ".gz", ".tgz", ".parquet", ".arrow")
 
 
 class Output(NamedTuple):
@@ -19,10 +21,13 @@ class Output(NamedTuple):
     data: dict[str, Any]
     write: Callable[[], None] = lambda: None  # the command's other files
     failures: Sequence[Exception] = ()  # of some checkpoints, where others were scored
+    shortfalls: Sequence[str] = ()  # under --fail-under
 
     @property
     def status(self) -> int:
-        return 1 if self.failures else 0
+        if self.failures:
+            return 1
+        return 3 if self.shortfalls else 0
 
     def deliver(self, json_path: str | None) -> None:
         """The figures come first, so that a full disk does not lose them; a closed pipe does not lose the files."""
@@ -42,8 +47,13 @@ def check_paths(args: Namespace) -> None:
         *(getattr(args, name, None) for name in _INPUTS),
         *getattr(args, "checkpoints", ()),
         *getattr(args, "images", ()),
+        *getattr(args, "data", ()),
     ]
     taken = {Path(path).resolve() for path in inputs if path}
+    models = [
+        Path(path) for path in [*inputs, getattr(args, "model", None)] if path and Path(path, "config.json").is_file()
+    ]
+    taken |= {(folder / name).resolve() for folder in models for name in ("config.json", "preprocessor_config.json")}
     for name in _OUTPUTS:
         if (path := getattr(args, name, None)) is None or (name, path) == ("json", "-"):
             continue
@@ -69,4 +79,4 @@ def _is_an_input(flag: str, path: Path, data: Sequence[str]) -> bool:
     is_beside_data = path.parent.resolve() in [Path(folder).resolve() for folder in data]
     is_labels = is_beside_data and path.name.lower() in LABEL_FILES
     is_archive_or_pickle = start.startswith((b"PK\x03", b"\x80"))
-    return is_labels or is_archive_or_pickle or is_image(path.name) or path.suffix in (".safetensors", ".py")
+    return is_labels or is_archive_or_pickle or is_image(path.name) or path.suffix in _INPUT_SUFFIXES

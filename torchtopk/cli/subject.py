@@ -74,11 +74,12 @@ class Subject:
         if self.args.transform:
             self.about["preprocessing"] = self.args.transform
             return FactoryTransform(self.args.transform)
-        recipe, source = self.model.preprocessing.choose(**self.changes, upright=self.args.upright)
-        self.about["preprocessing"] = f"{source}: {recipe}"
-        if not recipe.has_one_shape and same_as is None:
+        changes = self.changes | {"upright": self.args.upright}
+        transform, self.about["preprocessing"] = self.model.preprocessing.transform(same_as, **changes)
+        recipe = getattr(transform, "recipe", None)
+        if recipe is not None and not recipe.has_one_shape and same_as is None:
             self._batch_size = self.args.batch_size or 1
-        return recipe.transform(same_as)
+        return transform
 
     def count_outputs(self, batch: Any) -> int:
         return self.model.count_outputs(lambda: call(self.module, to_device(batch, self.device)), batch)

@@ -40,7 +40,8 @@ def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Pre
     kind = given.scoring.outputs
     unlabelled = replace(given, forward=forward, criterion=None, outputs=kind, ignore_index=None, samples=True)
     result = within(given.context, model, lambda: run(model, data, unlabelled, labelled=False))
-    return Predictions(result.samples.index, result.samples.classes, result.samples.probabilities, result.num_classes)
+    rows = result.samples
+    return Predictions(rows.index, rows.classes, rows.probabilities, result.num_classes, result.paths)
 
 
 def _in_batches(inputs: Any, size: int | None) -> Any:

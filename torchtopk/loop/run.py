@@ -100,7 +100,9 @@ class _Pass:
         return source if self.cache is None else self.cache.over(source, self.device)
 
     def _score(self, source: Source, ranks: Ranks | None = None, content: StreamContent | None = None) -> Outcome:
-        info = describe(source.dataset) if self.labelled else DatasetInfo()
+        info = describe(source.dataset)
+        if not self.labelled:
+            info = DatasetInfo(paths=info.paths)
         scoring, criterion = self.options.scoring, CriterionTotals(may_keep=self.options.samples)
         scorer = Scorer(scoring, new_totals(scoring, self.options.samples), self.options.criterion, criterion)
         trace = Trace(self.options)

@@ -1,6 +1,7 @@
 """A paired comparison of two results on the same samples."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -46,7 +47,7 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
 
     Samples are paired by file path where both results have paths, else by dataset index; never by row.
     """
-    by_path = a.paths is not None and b.paths is not None
+    by_path = _has_own_paths(a) and _has_own_paths(b)
     if not by_path and None not in (a.subset, b.subset) and a.subset != b.subset:
         raise ValueError("the results come from different data: they are of different subsets of a dataset")
     (ids, rows_a), (other_ids, rows_b) = _identities(a, by_path), _identities(b, by_path)
@@ -77,6 +78,14 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
         fixed=fixed,
         broken=broken,
     )
+
+
+def _has_own_paths(result: Result) -> bool:
+    """Whether each item has a path that no other has, which several crops of one file do not."""
+    if result.paths is None:
+        return False
+    paths = result.paths.values() if isinstance(result.paths, Mapping) else result.paths
+    return len(set(paths)) == len(result.paths)
 
 
 def _identities(result: Result, by_path: bool) -> tuple[NDArray[np.generic], torch.Tensor]:

@@ -51,7 +51,7 @@ class Result:
     label_sets: bool = False  # scored against sets of labels, where loss has no meaning
     restricted_to: int | None = None  # how many classes a Restricted model ranks
     fast: bool = False  # whether the quicker copy of fast=True did the work
-    paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for an ImageSet
+    paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for a dataset that lists them
     subset: int | None = None  # a hash of the indices of the Subset that was scored
     size: int | None = None  # the length of the dataset; None for a stream
 

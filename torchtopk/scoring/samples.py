@@ -1,5 +1,6 @@
 """The table that every figure is computed from."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -16,6 +17,7 @@ class Predictions:
     classes: Tensor
     probabilities: Tensor
     num_classes: int
+    paths: Sequence[str] | Mapping[int, str] | None = None  # by index, for a dataset that lists them
 
     def __len__(self) -> int:
         return len(self.index)

@@ -17,7 +17,7 @@ from .preprocessing import Preprocessing
 from .questions import Answer, Blank, Question
 
 RECORDED = "the checkpoint's"
-NAME_A_MODEL = Answer({"model": Blank("NAME")}, "a torchvision name, timm/NAME or file.py:factory")
+NAME_A_MODEL = Answer({"model": Blank("NAME")}, "a torchvision name, timm/NAME, OWNER/NAME or file.py:factory")
 
 
 def named_by(saved: Checkpoint) -> str:

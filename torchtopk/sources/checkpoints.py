@@ -67,12 +67,12 @@ class Checkpoint:
         has_state_dict = any(len(weights) > 1 for weights in self._sets.values())
         if not has_state_dict and any(map(_is_unopened_module, entries.values())):
             raise Question(f"{path} holds a whole pickled module, where a state_dict is safe", TRUST)
-        if not self._sets:
+        modules = {str(name): one for name, one in entries.items() if isinstance(one, nn.Module)}
+        trained = [name for name, module in modules.items() if not name or next(module.parameters(), None) is not None]
+        self.module = modules[min(trained, key=unlikeliness)] if trained else None
+        if not self._sets and self.module is None:
             raise ValueError(f"{path} holds no weights; its entries are {some(entries, 8)}")
 
-        modules = {str(name): one for name, one in entries.items() if isinstance(one, nn.Module) and one.state_dict()}
-        trained = [name for name, module in modules.items() if next(module.parameters(), None) is not None]
-        self.module = modules[min(trained, key=unlikeliness)] if trained else None
         self.metadata = {name: value for name, value in entries.items() if not _holds_tensor(value)}
         if "preprocessing" in entries:  # its mean and std may be tensors
             self.metadata["preprocessing"] = entries["preprocessing"]

@@ -1,12 +1,12 @@
 """Chooses the columns of a table of labels: the one that names the images, and the one that labels them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from .classes import WORDNET_ID
 from .finder import Finder
-from .folders import is_image
 from .questions import Answer, Question
+from .stores.store import is_image
 from .tables import Table
 from .text import some, whole_number
 
@@ -24,6 +24,7 @@ class Columns:
     names: list[str]  # of the images
     labels: list[str] | None  # None for a bare list of images
     classes: list[str] | None = None  # in the file's own order, if it has one
+    by_heading: dict[str, list[str]] = field(default_factory=dict)  # every column, also by its number from 1
 
 
 def choose_columns(where: str, table: Table, finder: Finder, choice: str | int | None) -> Columns | None:
@@ -36,13 +37,16 @@ def choose_columns(where: str, table: Table, finder: Finder, choice: str | int |
     header, body = (table.header, rows) if table.header else _split_off_header(rows, image, finder)
     columns = [[cells[column] for cells in body] for column in range(width)]
     others = {column: cells for column, cells in enumerate(columns) if column != image and any(cells)}
+    headings = header or [""] * width
+    by_heading = {str(one + 1): cells for one, cells in enumerate(columns)} | dict(
+        zip(map(heading_of, headings), columns, strict=True)
+    )
     if not others and choice is None:
         return Columns(columns[image], None)
 
-    headings = header or [""] * width
     found = _label_columns(others, headings, choice)
     if len(found) != 1 and choice is None and (one_hot := _from_one_hot(where, columns[image], others, headings)):
-        return one_hot
+        return replace(one_hot, by_heading=by_heading)
     if len(found) != 1:
         problem = "several columns could be the label" if choice is None else f"it has no column {choice!r}"
         answers = [
@@ -53,10 +57,10 @@ def choose_columns(where: str, table: Table, finder: Finder, choice: str | int |
     label = found[0]
     if headings[label] and not any(headings[label + 1 :]) and max(others) > label:
         raise ValueError(f"{where}: some rows have more cells than the header; put names with commas in quotes")
-    return Columns(columns[image], _without_boxes(columns[label]), table.classes)
+    return Columns(columns[image], _without_boxes(columns[label]), table.classes, by_heading)
 
 
-def _heading(cell: str) -> str:
+def heading_of(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
@@ -82,7 +86,7 @@ def _image_column(where: str, rows: list[list[str]], header: list[str] | None, f
 
 def _has_image_heading(cells: tuple[str, ...] | list[str], width: int) -> int:
     """1 if a cell at the top says that the column names images, -1 if one says that it labels them."""
-    headings = set(map(_heading, cells[:_TITLE_ROWS]))
+    headings = set(map(heading_of, cells[:_TITLE_ROWS]))
     if width > 2:  # an `id` may be the row's number
         headings.discard("id")
     return bool(headings & _IMAGE_HEADINGS) - bool(headings & _LABEL_HEADINGS)
@@ -93,7 +97,7 @@ def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tupl
     later_values = [set(column) - {""} for column in zip(*rows[1:_SAMPLE_ROWS], strict=True)]
 
     def is_data(place: int, cells: list[str]) -> bool:
-        if _heading(cells[image]) in _IMAGE_HEADINGS:
+        if heading_of(cells[image]) in _IMAGE_HEADINGS:
             return False
         if finder(cells[image]) is not None or is_image(cells[image]):
             return True
@@ -115,7 +119,7 @@ def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tupl
 
 
 def _is_headed(cells: list[str]) -> bool:
-    return sum(map(bool, cells)) > 1 and any(_heading(cell) in _IMAGE_HEADINGS for cell in cells)
+    return sum(map(bool, cells)) > 1 and any(heading_of(cell) in _IMAGE_HEADINGS for cell in cells)
 
 
 def _is_comment(cells: list[str], image: int, finder: Finder) -> bool:
@@ -126,9 +130,9 @@ def _label_columns(others: dict[int, list[str]], headings: list[str], choice: st
     """Those that could be the label: the chosen one; else those that say so by heading or content; else all."""
     if choice is not None:
         return [
-            one for one in others if _heading(headings[one]) == _heading(str(choice)) or str(one + 1) == str(choice)
+            one for one in others if heading_of(headings[one]) == heading_of(str(choice)) or str(one + 1) == str(choice)
         ]
-    headed = [one for one in others if _heading(headings[one]) in _LABEL_HEADINGS]
+    headed = [one for one in others if heading_of(headings[one]) in _LABEL_HEADINGS]
     of_ids = [one for one, cells in others.items() if all(map(WORDNET_ID.match, cells[:_SAMPLE_ROWS]))]
     has_row_numbers = any(headings) and not headings[0] and len(others) > 1  # as pandas writes them
     return headed or of_ids or [one for one in others if one or not has_row_numbers]

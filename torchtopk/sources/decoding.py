@@ -1,6 +1,8 @@
 """Opens one image file as 8-bit RGB."""
 
+import io
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,14 +19,15 @@ _BRIGHT_16_BITS = 1 << 14
 
 StrPath = str | os.PathLike[str]
 ValueRange = tuple[float, float]
+Read = Callable[[], bytes | None]  # the bytes of an image that is no file of its own
 
 
-def open_image(path: StrPath, upright: bool = True, value_range: ValueRange | None = None) -> "Image":
+def open_image(path: StrPath, read: Read, upright: bool, value_range: ValueRange | None) -> "Image":
     """For an ordinary image without an EXIF rotation, the pixels that torchvision's and timm's loaders give."""
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(path) as image:
+        with Image.open(_source(path, read)) as image:
             width, height = image.size
             if width * height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
                 raise Image.DecompressionBombError
@@ -43,12 +46,17 @@ def open_image(path: StrPath, upright: bool = True, value_range: ValueRange | No
         raise ValueError(f"cannot read the image {path}: {error}") from None
 
 
-def has_rotation(path: StrPath) -> bool:
+def has_rotation(path: StrPath, read: Read) -> bool:
     """From the file's header alone."""
     from PIL import Image
 
-    with Image.open(path) as image:
+    with Image.open(_source(path, read)) as image:
         return _is_turned(image)
+
+
+def _source(path: StrPath, read: Read) -> StrPath | io.BytesIO:
+    data = read()
+    return path if data is None else io.BytesIO(data)
 
 
 def _is_turned(image: "Image") -> bool:

@@ -1,20 +1,25 @@
 """Datasets over image files."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..datasets import DatasetInfo, DescribedDataset
-from . import folders
+from . import layout
 from .classes import read_classes
 from .decoding import StrPath, ValueRange, has_rotation, open_image
 from .labels import Listing, read_labels
 from .matching import NUMBERS, Outputs, match
 from .names import ClassList
 from .questions import GIVE_CLASSES, Question
+from .stores.choose import open_store
+from .stores.folder import Folder
+from .stores.store import Store
 from .text import some
 
 if TYPE_CHECKING:
@@ -40,13 +45,14 @@ class ImageFiles(DescribedDataset):
         value_range: ValueRange | None = None,
     ) -> None:
         self.transform = transform
-        self.upright: bool = getattr(transform, "upright", True) if upright is None else upright
+        recipe = getattr(transform, "recipe", None)
+        self.upright: bool = (recipe is None or recipe.upright) if upright is None else upright
         self.value_range = value_range
         self.paths: list[str] = []
         for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
             if not path.exists():
                 raise FileNotFoundError(f"expected an image or a folder, but {path} does not exist")
-            self.paths += [str(path / name) for name in folders.find_images(path)] if path.is_dir() else [str(path)]
+            self.paths += [str(path / name) for name in _images_in(Folder(path))] if path.is_dir() else [str(path)]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -60,11 +66,14 @@ class ImageFiles(DescribedDataset):
 
     def image(self, index: int) -> "Image":
         """The image before the transform."""
-        return open_image(self.paths[index], self.upright, self.value_range)
+        return open_image(self.paths[index], partial(self._read, index), self.upright, self.value_range)
 
     def count_rotated(self) -> int:
         """How many of the images have an EXIF rotation. It reads the header of each."""
-        return sum(map(has_rotation, self.paths))
+        return sum(has_rotation(path, partial(self._read, index)) for index, path in enumerate(self.paths))
+
+    def _read(self, index: int) -> bytes | None:
+        return None
 
 
 class ImageSet(ImageFiles):
@@ -73,6 +82,7 @@ class ImageSet(ImageFiles):
     Labels come from class folders, file names or a label file, and are matched to `classes` by name.
 
     Args:
+        path: A folder, a zip or tar of one, webdataset shards, parquet files, or a folder from `save_to_disk`.
         labels: A label file, or `{path: label}`. The images that it does not list are left out, and are in `unlisted`.
         classes: The names of the model's outputs, in order: a file, a list or a dict.
         class_order: How labels map to outputs where there is no class list: "index", "sorted" or "natural".
@@ -98,12 +108,14 @@ class ImageSet(ImageFiles):
         value_range: ValueRange | None = None,
     ) -> None:
         super().__init__([], transform, upright=upright, value_range=value_range)
-        self.root = Path(path)
         known = classes if isinstance(classes, Outputs) else _known(classes, num_classes, class_order)
-        if labels is None:
-            folders.refuse_parent_of_splits(self.root)
-        found = folders.find_images(self.root)
-        listing, self.label_source = self._list(found, labels, label_column)
+        self._store = open_store(
+            Path(path), label_column, lambda name: bool(known.classes and known.classes.find(name))
+        )
+        self.root = self._store.root
+        found = _images_in(self._store)
+        listing, self.label_source = self._list(labels, label_column)
+        self._listing = listing
 
         self.relative_paths = listing.images
         prefix = os.path.join(self.root, "")
@@ -125,6 +137,16 @@ class ImageSet(ImageFiles):
         checks = (self.check_outputs,)
         return DatasetInfo(self.classes, self.relative_paths, self.label_sets, None, checks, len(self.unlisted))
 
+    def column(self, heading: str) -> list[Any]:
+        """Each image's value in a column of the label file or the table, as `result.by` takes them."""
+        values = self._listing.column(heading) or self._store.column(heading)
+        if values is None:
+            headings = some(name for name in self._listing.by_heading if name and not name.isdecimal())
+            raise ValueError(
+                f"{self.label_source} has no column {heading!r}" + (f"; it has {headings}" if headings else "")
+            )
+        return [values[image] for image in self.relative_paths]
+
     def present_classes(self) -> set[int]:
         """The outputs that some image has as a label, as `Restricted` takes them."""
         return {index for accepted in self.label_sets or [self.targets] for index in accepted}
@@ -138,14 +160,28 @@ class ImageSet(ImageFiles):
                 GIVE_CLASSES,
             )
 
-    def _list(self, images: list[str], labels: Any, column: str | int | None) -> tuple[Listing, str]:
-        """What the label file says, if there is one, and its name."""
+    def _read(self, index: int) -> bytes | None:
+        return self._store.read(self.relative_paths[index])
+
+    def _list(self, labels: Any, column: str | int | None) -> tuple[Listing, str]:
+        """What the label file or the store says, if either does, and its name."""
+        contents = self._store.contents
         if isinstance(labels, Mapping):
-            return read_labels(labels, self.root, images, column), "the given labels"
-        label_file = Path(labels) if labels is not None else folders.find_label_file(self.root, images)
-        if label_file is None:
-            return Listing(images), ""
-        return read_labels(label_file, self.root, images, column), str(label_file)
+            return read_labels(labels, self.root, contents.images, column), "the given labels"
+        if labels is not None:
+            return read_labels(Path(labels), self.root, contents.images, column), str(labels)
+        if contents.labels is not None:
+            return Listing(contents.images, contents.labels, classes=contents.classes), "its own labels"
+        layout.refuse_parent_of_splits(self.root, contents.folders)
+        name = layout.find_label_file(self.root, contents)
+        if name is None:
+            return Listing(contents.images), ""
+        packed = self._store.read(name)
+        with tempfile.TemporaryDirectory() as folder:
+            file = self.root / name if packed is None else Path(folder, name)
+            if packed is not None:
+                file.write_bytes(packed)
+            return read_labels(file, self.root, contents.images, column), str(self.root / name)
 
     def _match(self, listing: Listing, known: Outputs) -> list[int]:
         """Each image's output."""
@@ -159,12 +195,13 @@ class ImageSet(ImageFiles):
 
         labels, of_other_images = listing.labels, listing.absent
         if labels is None:
-            labels, layout = folders.labels_from_layout(self.root, listing.images, known.classes)
-            self.label_source = f"{layout}, as chosen by {self.label_source}" if self.label_source else layout
-            of_other_images = folders.subfolders(self.root) if layout == folders.BY_FOLDER else []
+            labels, source = layout.labels_from_layout(self.root, listing.images, known.classes)
+            self.label_source = f"{source}, as chosen by {self.label_source}" if self.label_source else source
+            of_other_images = self._store.contents.folders if source == layout.BY_FOLDER else []
         # With no class list, a class that has no image here still holds its place in the order.
         placeholders = filter(None, [*of_other_images, *(listing.classes or ())]) if known.classes is None else ()
-        self.matched = match([*labels, *placeholders], known, listing.classes, in_folders=listing.labels is None)
+        are_names = listing.labels is None or self._store.contents.classes is not None
+        self.matched = match([*labels, *placeholders], known, listing.classes, in_folders=are_names)
         return [self.matched.outputs[label] for label in labels]
 
     def _skip_broken(self) -> None:
@@ -184,6 +221,12 @@ class ImageSet(ImageFiles):
             raise
         except ValueError:
             return False
+
+
+def _images_in(store: Store) -> list[str]:
+    if not store.contents.images:
+        raise ValueError(f"there are no images in {store.root}; expected files that end in .jpg, .png or the like")
+    return store.contents.images
 
 
 def _known(classes: Any, count: int | None, order: str | None) -> Outputs:

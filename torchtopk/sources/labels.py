@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .columns import Columns, choose_columns
+from .columns import Columns, choose_columns, heading_of
 from .finder import SEVERAL, Finder, fold
-from .folders import EXTENSIONS
+from .stores.store import EXTENSIONS
 from .tables import Table, is_structured, parse, separators_in, table_of
 from .text import read_text, rows, some
 
@@ -30,6 +30,12 @@ class Listing:
     label_sets: list[list[int]] | None = None
     absent: list[str] = field(default_factory=list)  # the labels of its rows for images that are elsewhere
     classes: list[str] | None = None  # in its own order, if it has one
+    rows: list[int] = field(default_factory=list)  # each image's place in `by_heading`
+    by_heading: dict[str, list[str]] = field(default_factory=dict)
+
+    def column(self, heading: str) -> dict[str, str] | None:
+        cells = self.by_heading.get(heading_of(heading))
+        return None if cells is None else {image: cells[row] for image, row in zip(self.images, self.rows, strict=True)}
 
 
 def read_labels(source: Path | Mapping[Any, Any], root: Path, images: list[str], column: str | int | None) -> Listing:
@@ -128,7 +134,9 @@ def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listin
         raise ValueError(f"{where} does not fit the images. It has " + "; ".join(found))
     listed = sorted(given)
     labels = [given[place] for place in listed] if columns.labels else None
-    return Listing([finder.images[place] for place in listed], labels, None, list(absent.values()), columns.classes)
+    row_of = dict(zip(places, range(len(places)), strict=True))
+    images, rows = [finder.images[place] for place in listed], [row_of[place] for place in listed]
+    return Listing(images, labels, None, list(absent.values()), columns.classes, rows, columns.by_heading)
 
 
 def _find_all(names: list[str], finder: Finder, folder: str) -> list[int | None]:

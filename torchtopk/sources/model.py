@@ -58,7 +58,7 @@ class Model:
         self, path: StrPath, *, transform: Transform | None = None, class_order: str | None = None, **options: Any
     ) -> ImageSet:
         """The images of a folder as the command reads them for this model. `options` are those of `ImageSet`."""
-        transform = transform or self.preprocessing.choose()[0].transform()
+        transform = transform or self.preprocessing.transform()[0]
         outputs = self.outputs(self.count_image_outputs(transform), class_order)
         return ImageSet(path, classes=outputs, transform=transform, **options)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from .checkpoints import Checkpoint, Misfit
 from .classes import read_classes
 from .factories import import_factory, is_factory
 from .heads import factory_for_head, head_size
+from .huggingface import from_hugging_face, is_hugging_face
 from .model import Classes, Model
 from .preprocessing import Preprocessing
 from .questions import Question
@@ -33,8 +35,8 @@ def load_model(
     """`load_model("timm/resnet18.a1_in1k")`, or `load_model("net.py:build", "best.pt")`.
 
     Args:
-        spec: A torchvision name, `timm/<name>`, `file.py:factory` or `package.module:factory`. By default, the
-            torchvision or timm model that the checkpoint's `arch` names.
+        spec: A torchvision name, `timm/<name>`, a Hugging Face name or folder, `file.py:factory` or
+            `package.module:factory`. By default, the model that the checkpoint holds or that its `arch` names.
         checkpoint: Without one, a named model gets its pretrained weights. The head takes its size from it.
         weights: Which of torchvision's weights; with a checkpoint, whose preprocessing.
         arguments: Keyword arguments for the model's constructor.
@@ -46,6 +48,7 @@ def load_model(
     """
     if preprocessing not in (None, "pretrained"):
         raise ValueError(f"preprocessing must be 'pretrained' or None, got {preprocessing!r}")
+    spec, checkpoint = _sort_out(spec, checkpoint)
     stated = None if classes is None else read_classes(classes)
     if spec and is_factory(spec):
         import_factory(spec)  # first, since a pickled module may be of a class in there
@@ -54,7 +57,8 @@ def load_model(
 
     if saved is not None:
         pretrained_size = head_size(model.module)
-        model.weights = _load(saved, model, key)
+        is_whole = model.module is saved.module and key is None
+        model.weights = str(saved.path) if is_whole else _load(saved, model, key)
         has_new_head = head_size(model.module) != pretrained_size
         model.known_classes = _classes_after(saved, model.known_classes, has_new_head)
         if preprocessing is None:
@@ -67,17 +71,27 @@ def load_model(
     return model
 
 
+def _sort_out(spec: str | None, checkpoint: Any) -> tuple[str | None, Any]:
+    """A Hugging Face folder and a TorchScript file each hold a model and its weights, so either argument will do."""
+    if spec is None and checkpoint is not None and Path(checkpoint, "config.json").is_file():
+        return str(checkpoint), None
+    if spec is not None and checkpoint is None and Path(spec).is_file():
+        return None, spec
+    return spec, checkpoint
+
+
 def _build(spec: str | None, saved: Checkpoint | None, arguments: dict[str, Any], weights: str | None) -> Model:
     if spec is None and saved is None:
         raise Question("there is no model to run, and no checkpoint that names one", NAME_A_MODEL)
     if spec is None and saved is not None and saved.module is None:
         spec = named_by(saved)
-    if spec is not None and not is_factory(spec) and not spec.startswith("timm/"):
+    is_named = spec is not None and not is_factory(spec)
+    if spec and is_named and not spec.startswith("timm/") and not is_hugging_face(spec):
         return from_torchvision(spec, saved, arguments, weights)
     if weights is not None:
         raise ValueError(f"weights chooses among torchvision's weights, but {spec or 'this'} is no torchvision name")
-    if spec is not None and not is_factory(spec):
-        return from_timm(spec, saved, arguments)
+    if spec and is_named:
+        return from_hugging_face(spec, arguments) if is_hugging_face(spec) else from_timm(spec, saved, arguments)
 
     module = import_factory(spec)(**arguments) if spec else saved and saved.module
     if not isinstance(module, nn.Module):
@@ -91,7 +105,11 @@ def _load(saved: Checkpoint, model: Model, key: str | None) -> str:
     try:
         return str(saved.load_into(model.module, key, fit_head=True))
     except Misfit as misfit:
-        factory = None if is_factory(model.name) else factory_for_head(model.name, misfit.names, misfit.weights)
+        factory = (
+            None
+            if is_factory(model.name) or is_hugging_face(model.name)
+            else factory_for_head(model.name, misfit.names, misfit.weights)
+        )
         if factory is None:
             raise
         raise Question(f"{misfit.problem}. {factory.problem}", *factory.answers) from None

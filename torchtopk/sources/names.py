@@ -57,6 +57,10 @@ class ClassList:
                 return sorted(found)
         return []
 
+    def distinct_names(self) -> list[str]:
+        """The entries, or their WordNet ids where they are ImageNet's, two of whose names occur twice."""
+        return [id_ or entry for id_, entry in zip(self._ids, self.entries, strict=True)]
+
     def fitted(self, outputs: int | None) -> "ClassList":
         """The list, less a heading that makes it longer than the model's outputs."""
         extra = 0 if outputs is None else len(self) - outputs

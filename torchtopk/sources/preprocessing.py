@@ -1,5 +1,6 @@
 """Chooses a model's Recipe from what its files say and what the user adds, or asks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,15 @@ class Preprocessing:
     recipe: Recipe | None = None
     source: str = "the pretrained weights'"
     doubt: str | None = None  # why that recipe may not be the one that the weights were trained with
+    processor: Callable[[Any], Any] | None = None  # a Hugging Face model's own, in place of a recipe
+
+    def transform(self, same_as: tuple[int, int] | None = None, **changes: Any) -> tuple[Callable[[Any], Any], str]:
+        """The transform, with the changes that are not None, and a line on what it does. `same_as` is a Recipe's."""
+        has_changes = any(value is not None for name, value in changes.items() if name != "upright")
+        if self.processor is not None and not has_changes:
+            return self.processor, self.source
+        recipe, source = self.choose(**changes)
+        return recipe.transform(same_as), f"{source}: {recipe}"
 
     def choose(self, **changes: Any) -> tuple[Recipe, str]:
         """The recipe with the changes that are not None, and where it came from."""
@@ -31,8 +41,11 @@ class Preprocessing:
             missing.insert(0, "size")
         if missing:
             blanks = {name: Blank(name.upper()) for name in missing}
+            lack = "this model comes with no preprocessing"
+            if self.processor is not None:
+                lack = "the model's own processor cannot be changed in part"
             raise Question(
-                f"{self.doubt or 'this model comes with no preprocessing'}, and a guess would give wrong figures",
+                f"{self.doubt or lack}, and a guess would give wrong figures",
                 Answer(blanks, "as in training; mean 0 and std 1 if it did not normalise"),
                 _OWN_TRANSFORM,
             )

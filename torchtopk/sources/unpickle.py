@@ -16,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from .exported import Exported
 from .questions import TRUST, Question
 
 _ARCHIVE, _LEGACY = "a torch archive", "a torch file of the old kind"
@@ -81,7 +82,7 @@ def _read(path: Path, file: BinaryIO, trust: bool) -> Any:
     if kind == _TORCHSCRIPT:
         return torch.jit.load(file, map_location="cpu")
     if kind == _EXPORTED:
-        return torch.export.load(file).module()
+        return Exported(torch.export.load(file))
     if trust:
         return torch.load(file, map_location="cpu", weights_only=False)
     already = torch.serialization.get_safe_globals()  # leaving the block would take these off the user's list

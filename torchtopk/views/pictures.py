@@ -1,13 +1,15 @@
 """Chooses samples to show, and turns a dataset's item back into a picture."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
-from ..datasets import locate
+from ..datasets import LABEL_KEYS, locate
 from ..scoring.samples import Predictions, Samples
 
 if TYPE_CHECKING:
@@ -45,18 +47,48 @@ def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], cou
 
 def picture(dataset: Any, index: int, side: int) -> "Image":
     """Item `index` as an RGB image whose longer side is at most `side`."""
+    dataset, index = locate(dataset, index)
+    return _as_picture(_input_of(dataset, index), dataset, side)
+
+
+def appearance(dataset: Any, index: int, side: int) -> "Image | str | None":
+    """The item's text or picture, or None for one that has neither."""
+    dataset, index = locate(dataset, index)
+    if isinstance(dataset, IterableDataset):
+        return None
+    item = _input_of(dataset, index)
+    if isinstance(item, str):
+        return item
+    try:
+        return _as_picture(item, dataset, side)
+    except NoPicture:
+        return None
+
+
+class NoPicture(ValueError):
+    """For an item that is no image."""
+
+
+def _input_of(dataset: Any, index: int) -> Any:
     from PIL import Image
 
-    dataset, index = locate(dataset, index)
     if hasattr(dataset, "paths") and callable(getattr(dataset, "image", None)):
-        item = dataset.image(index)
-    else:
-        with torch.random.fork_rng(devices=[]):
-            item = dataset[index]
-    if isinstance(item, Mapping):
-        item = next((one for one in item.values() if isinstance(one, Image.Image) or np.ndim(one) > 1), None)
-    elif isinstance(item, list | tuple):
-        item = item[0]
+        return dataset.image(index)
+    with torch.random.fork_rng(devices=[]):
+        item = dataset[index]
+    if not isinstance(item, Mapping):
+        return item[0] if isinstance(item, list | tuple) else item
+    image = next((one for one in item.values() if isinstance(one, Image.Image) or getattr(one, "ndim", 0) > 1), None)
+    if image is not None:
+        return image
+    if hasattr(dataset, "with_format"):  # Hugging Face's datasets, whose format may hide the text
+        item = dataset.with_format(None)[index]
+    return "\n".join(text for key, text in item.items() if isinstance(text, str) and key not in LABEL_KEYS) or None
+
+
+def _as_picture(item: Any, dataset: Any, side: int) -> "Image":
+    from PIL import Image
+
     image = (item if isinstance(item, Image.Image) else Image.fromarray(_pixels(item, dataset))).convert("RGB")
     image.thumbnail((side, side))
     return image
@@ -64,16 +96,18 @@ def picture(dataset: Any, index: int, side: int) -> "Image":
 
 def _pixels(item: Any, dataset: Any) -> Any:
     if not isinstance(item, Tensor | np.ndarray):
-        raise ValueError(f"expected the dataset's items to be images, got {type(item).__name__}")
+        raise NoPicture(f"expected the dataset's items to be images, got {type(item).__name__}")
     image = torch.as_tensor(item, device="cpu").detach()
-    if image.ndim == 1 and round(len(image) ** 0.5) ** 2 == len(image):
-        image = image.reshape(round(len(image) ** 0.5), -1)
+    side = math.isqrt(image.numel())
+    is_flattened = image.shape == (side * side,) and image.dtype != torch.int64  # the second holds token ids
+    if is_flattened:
+        image = image.reshape(side, side)
     if image.ndim == 2:
         image = image[None]
     elif image.ndim == 3 and len(image) not in (1, 3, 4):
         image = image.permute(2, 0, 1)
     if image.ndim != 3 or len(image) not in (1, 3, 4):
-        raise ValueError(f"expected the dataset's items to be grey or colour images, got shape {tuple(item.shape)}")
+        raise NoPicture(f"expected the dataset's items to be grey or colour images, got shape {tuple(item.shape)}")
     if image.dtype != torch.uint8:
         image = image.float().nan_to_num(0, 0, 0)
         for step in reversed(_normalisations(getattr(dataset, "transform", None))):

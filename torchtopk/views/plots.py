@@ -1,6 +1,5 @@
 """Charts of a Result and of a Validator's history. Each returns a matplotlib Figure and never shows it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from ..scoring.result import Result
 from .names import Names
-from .style import AS_TEXT, BLUE, GREEN, GREY, ORANGE, RED, new_figure, short, unframe
+from .style import AS_TEXT, BLUE, GREEN, ORANGE, RED, new_figure, short, unframe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,12 +57,17 @@ def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "
     return _matrix(result, names) if result.num_classes <= MATRIX_CLASSES else _commonest(result, names)
 
 
-def _matrix(result: Result, names: Names) -> "Figure":
-    width, table = result.num_classes, result.per_class()
-    counts = np.diag([round(row["support"] * (row["recall"] or 0)) for row in table])
+def confusion_matrix(result: Result) -> Any:
+    """A row for each true class. Only for a few classes."""
+    counts = np.diag(result.counts.hits[1])
     for pair in result.confusions():
         counts[pair["true"], pair["predicted"]] = pair["count"]
-    shares = counts / np.array([[max(1, row["support"])] for row in table])
+    return counts
+
+
+def _matrix(result: Result, names: Names) -> "Figure":
+    width, counts = result.num_classes, confusion_matrix(result)
+    shares = counts / result.counts.support.clip(min=1)[:, None]
     labels = [short(names[index], 22) for index in range(width)]
     cell = max(0.42, 0.085 * len(str(counts.max())) + 0.1)
     side = max(3.0, cell * width) + 0.8 + 0.07 * max(map(len, labels))
@@ -92,26 +96,4 @@ def _commonest(result: Result, names: Names) -> "Figure":
     axes.locator_params(axis="x", integer=True, nbins=5)
     figure.suptitle("Commonest confusions: true → predicted" if pairs else "No confusions")
     unframe(axes)
-    return figure
-
-
-def plot_calibration(result: Result, *, bins: int = 15) -> "Figure":
-    """Accuracy against confidence, above the number of samples in each bin."""
-    table = result.calibration(bins)
-    filled = [row for row in table if row["count"]]
-    figure = new_figure(5.4, 6)
-    top, bottom = figure.subplots(2, 1, sharex=True, height_ratios=(4, 1))
-    top.plot([0, 1], [0, 1], "--", c=GREY, label="perfectly calibrated")
-    top.plot([row["confidence"] for row in filled], [row["accuracy"] for row in filled], "o-", c=BLUE, label="model")
-    error = "undefined" if math.isnan(table.error) else f"{table.error:.2%}"
-    top.set(
-        ylabel="top-1 accuracy", xlim=(-0.02, 1.02), ylim=(-0.03, 1.03), title=f"Expected calibration error {error}"
-    )
-    bottom.bar(
-        [row["low"] for row in table], [row["count"] for row in table], 1 / bins, align="edge", fc=GREY, ec="white"
-    )
-    bottom.set(xlabel="confidence", ylabel="samples")
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    unframe(top)
-    unframe(bottom)
     return figure

@@ -1,36 +1,55 @@
 """Writes each sample's predictions as CSV."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import Any
+
+from torch import Tensor
 
 from ..files import StrPath, replacing
 from ..scoring.result import Result
+from ..scoring.samples import Predictions
 from .names import Names
 
 _CHUNK = 10_000
 
 
-def write_predictions(result: Result, path: StrPath, *, classes: Sequence[str] | None = None) -> None:
-    """A row for each sample, in the dataset's order. It is safe to open in a spreadsheet."""
-    samples, names = result.samples, Names(classes, count=result.num_classes)
+def write_predictions(result: Result | Predictions, path: StrPath, *, classes: Sequence[str] | None = None) -> None:
+    """A CSV with a row for each sample, in the dataset's order. It is safe to open in a spreadsheet.
+
+    `result` is from `validate` or `predict`. For the second, there are no columns of labels and loss.
+    """
+    names = Names(classes, count=result.num_classes)
     name = cache(lambda index: _as_text(names[index]))
-    ranks = range(1, samples.classes.shape[1] + 1)
-    best = [f"{column}_{rank}" for rank in ranks for column in ("index", "class", "probability")]
+    index = (result.samples if isinstance(result, Result) else result).index
     with replacing(path, encoding="utf-8-sig") as file:  # without the mark, Excel misreads all but ASCII
         writer = csv.writer(file)
-        writer.writerow(["index", "path", "true_index", "true_class", "loss", *best, "num_classes", "outputs"])
-        for rows in samples.index.argsort(stable=True).split(_CHUNK):
-            index, target = samples.index[rows].tolist(), samples.target[rows].tolist()
-            paths = [_as_text(result.paths[place]) if result.paths and place >= 0 else "" for place in index]
-            loss = [""] * len(rows) if result.label_sets else samples.loss[rows].tolist()
-            columns = [index, paths, target, map(name, target), loss]
-            for found, chances in zip(
-                samples.classes[rows].T.tolist(), samples.probabilities[rows].T.tolist(), strict=True
-            ):
-                columns += [found, map(name, found), map("{:.9g}".format, chances)]  # 9 digits hold a float32
-            columns += [[result.num_classes] * len(rows), [result.outputs] * len(rows)]
-            writer.writerows(zip(*columns, strict=True))
+        for number, rows in enumerate(index.argsort(stable=True).split(_CHUNK)):
+            columns = _columns(result, rows, name)
+            if number == 0:
+                writer.writerow(columns)
+            writer.writerows(zip(*columns.values(), strict=True))
+
+
+def _columns(result: Result | Predictions, rows: Tensor, name: Callable[[int], str]) -> dict[str, Iterable[Any]]:
+    samples = result.samples if isinstance(result, Result) else result
+    index = samples.index[rows].tolist()
+    paths = [_as_text(result.paths[place]) if result.paths and place >= 0 else "" for place in index]
+    columns: dict[str, Iterable[Any]] = {"index": index, "path": paths}
+    if isinstance(result, Result):
+        target = result.samples.target[rows].tolist()
+        loss = [""] * len(rows) if result.label_sets else result.samples.loss[rows].tolist()
+        columns |= {"true_index": target, "true_class": map(name, target), "loss": loss}
+    best = zip(samples.classes[rows].T.tolist(), samples.probabilities[rows].T.tolist(), strict=True)
+    for rank, (classes, chances) in enumerate(best, 1):
+        columns[f"index_{rank}"] = classes
+        columns[f"class_{rank}"] = map(name, classes)
+        columns[f"probability_{rank}"] = map("{:.9g}".format, chances)  # 9 digits hold a float32
+    columns["num_classes"] = [result.num_classes] * len(rows)
+    if isinstance(result, Result):
+        columns["outputs"] = [result.outputs] * len(rows)
+    return columns
 
 
 def _as_text(cell: str) -> str:

@@ -1,23 +1,29 @@
 """One self-contained HTML file about a Result."""
 
-import base64
-import heapq
-import io
 import warnings
-from collections.abc import Mapping, Sequence
-from importlib import resources
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from ..files import StrPath, check_writable, replacing
 from ..scoring import wording
+from ..scoring.groups import rows_by_group
 from ..scoring.result import Result
+from ..scoring.statistics import wilson
+from .curves import plot_calibration, plot_kept, plot_roc
+from .examples import TO_CHECK, Example, data_url, examples, worst_first
+from .findings import findings
 from .names import Names, printable
-from .pictures import choose_rows, picture
-from .plots import MATRIX_CLASSES, plot_calibration, plot_confusion, plot_history
-from .style import png
+from .plots import MATRIX_CLASSES, confusion_matrix, plot_history
+from .style import png, short
 
-_MISTAKES = 24
-_CLASS_ROWS = 5000
+MAX_BYTES = 4_900_000
+_CLASS_ROWS = 2000
+_GROUP_ROWS = 500
+_CONFUSION_ROWS = 15
+_LONGEST_NAME = 80
 
 
 def write_report(
@@ -26,76 +32,111 @@ def write_report(
     *,
     dataset: Any = None,
     classes: Sequence[str] | None = None,
+    groups: Any = None,
     history: Sequence[Mapping[str, Any]] | None = None,
     about: Mapping[str, str] | None = None,
 ) -> None:
-    """Write the figures, per-class table, confusions, calibration and surest mistakes as a page that needs no network.
+    """Write a page of findings, tables, plots and mistakes, which needs no network and is under 5 MB.
 
     Args:
-        dataset: The one that was scored, for the images of the mistakes.
+        dataset: The one that was scored, for the pictures or texts of the mistakes.
         classes: The names; by default the dataset's `classes`.
+        groups: A group for each item of the dataset, as for `result.by`.
         history: A Validator's, for the training curves.
         about: Lines to add to how the figures were obtained, such as `{"model": "resnet18"}`.
     """
-    import jinja2
-
     check_writable(path)
     names = Names(classes, dataset, result.num_classes)
-    table = result.per_class()
-    present = [row for row in table if row["support"]]
-    weakest = heapq.nsmallest(_CLASS_ROWS, present, key=lambda row: row["f1"])
-    figures = {"calibration": plot_calibration(result)}
-    if result.num_classes <= MATRIX_CLASSES:
-        figures["confusion"] = plot_confusion(result, classes=[names[index] for index in range(result.num_classes)])
-    if history:
-        figures["history"] = plot_history(history)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables beside the plots spell such names
-        plots = {name: _data_url(png(figure), "png") for name, figure in figures.items()}
+    name = cache(lambda index: short(names[index], _LONGEST_NAME))
+    parts, group_of_row = _groups(result, groups)
+    weakest = _weakest_classes(result)
+    has_matrix = result.num_classes <= MATRIX_CLASSES
+    confusions = result.confusions(None if has_matrix else _CONFUSION_ROWS)
+    templates = _templates(name)
+    page = {
+        "result": result,
+        "about": about or {},
+        "findings": findings(result, name, weakest, dict(parts)),
+        "ks": [k for k in result.k if k not in result.trivial],
+        "classes": weakest[:_CLASS_ROWS],
+        "present": len(weakest),
+        "groups": parts[:_GROUP_ROWS],
+        "matrix": confusion_matrix(result).tolist() if has_matrix else None,
+        "confusions": confusions[:_CONFUSION_ROWS],
+        "thresholds": result.curve.table() if _has_roc(result) else None,
+        "plots": _plots(result, history),
+    }
+    render = templates.get_template("report.html").render
 
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    room = MAX_BYTES - _size(render(page, to_check=[], others=[], mistakes=0))
+    pairs = [(pair["true"], pair["predicted"]) for pair in confusions]
+    cards = _cards_that_fit(
+        examples(result, dataset, pairs, group_of_row), templates.get_template("card.html").render, room
     )
-    environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format, "name": lambda i: printable(names[i])}
-    page = environment.from_string(resources.files(__package__).joinpath("report.html").read_text("utf-8")).render(
-        result=result,
-        percent_of=wording.percent,
-        span=wording.span,
-        coverage=wording.coverage,
-        about=about or {},
-        rows=sorted(weakest, key=lambda row: row["class"]),
-        present=len(present),
-        mean=table.mean,
-        confusions=result.confusions(15),
-        plots=plots,
-        mistakes=_mistakes(result, dataset),
-    )
+    rows = worst_first(result).tolist()
+    in_order = [cards[row] for row in rows if row in cards]
     with replacing(path) as file:
-        file.write(page)
+        file.write(render(page, to_check=in_order[:TO_CHECK], others=in_order[TO_CHECK:], mistakes=len(rows)))
 
 
-def _mistakes(result: Result, dataset: Any) -> list[dict[str, Any]]:
-    samples, cards = result.samples, []
-    if dataset is None and samples.index.min() < 0:
-        return []
-    for row in choose_rows(samples, "mistakes", _MISTAKES):
-        index, image = int(samples.index[row]), None
-        if dataset is not None:
-            stream, thumbnail = io.BytesIO(), picture(dataset, index, 256)
-            kind = "png" if max(thumbnail.size) < 100 else "jpeg"
-            thumbnail.save(stream, kind)
-            image = _data_url(stream.getvalue(), kind)
-        bars = zip(samples.classes[row, :10].tolist(), samples.probabilities[row, :10].tolist(), strict=True)
-        cards.append(
-            {
-                "source": printable(result.paths[index]) if result.paths else f"sample {index}",
-                "image": image,
-                "true": int(samples.target[row]),
-                "bars": [(one, chance) for one, chance in bars if one >= 0],
-            }
-        )
+def _templates(name: Callable[[int], str]) -> Any:
+    import jinja2
+
+    loader = jinja2.PackageLoader(__package__)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format, "name": name, "printable": printable}
+    environment.globals |= {"wording": wording}
+    return environment
+
+
+def _cards_that_fit(chunks: Iterable[list[Example]], render: Callable[..., str], room: int) -> dict[int, str]:
+    """The HTML of each, by its row."""
+    cards: dict[int, str] = {}
+    for example in (example for chunk in chunks for example in chunk):
+        card = render(card=example)
+        room -= _size(card) + 1
+        if room < 0:
+            break
+        cards[example.row] = card
     return cards
 
 
-def _data_url(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _size(text: str) -> int:
+    return len(text.encode(errors="backslashreplace"))
+
+
+def _weakest_classes(result: Result) -> list[dict[str, Any]]:
+    """Among equally weak ones, those with more samples first."""
+    rows = [row for row in result.per_class() if row["support"]]
+    for row, hits in zip(rows, result.counts.hits[1][result.counts.support > 0].tolist(), strict=True):
+        row |= {"mistakes": row["support"] - hits, "interval": wilson(hits, row["support"])}
+    return sorted(rows, key=lambda row: (row["recall"], -row["support"]))
+
+
+def _groups(result: Result, groups: Any) -> tuple[list[tuple[str, Result]], Any]:
+    """Each group's name and Result, the weakest first; and each row's place in that list."""
+    if groups is None:
+        return [], None
+    parts = sorted(result.by(groups).items(), key=lambda item: item[1].accuracy_at(1))
+    rows = rows_by_group(result.samples.index, groups, result.size)
+    group_of_row = np.empty(result.count, np.int64)
+    for place, (key, _) in enumerate(parts):
+        group_of_row[rows[key].numpy()] = place
+    return [(short(str(key), _LONGEST_NAME) or "(empty)", part) for key, part in parts], group_of_row
+
+
+def _has_roc(result: Result) -> bool:
+    return result.num_classes == 2 and result.curve.is_defined
+
+
+def _plots(result: Result, history: Sequence[Mapping[str, Any]] | None) -> dict[str, str]:
+    figures = {"calibration": plot_calibration(result), "kept": plot_kept(result)}
+    if _has_roc(result):
+        figures["roc"] = plot_roc(result)
+    if history:
+        figures["history"] = plot_history(history)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return {name: data_url(png(figure), "png") for name, figure in figures.items()}

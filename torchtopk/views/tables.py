@@ -1,6 +1,7 @@
 """Results as plain text."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
@@ -35,6 +36,16 @@ def format_ranking(ranked: Sequence[tuple[Result, Mapping[str, str]]]) -> str:
         rows.append([str(place), about["weights"], *(percent(result, k) for k in ks), *others, span(result, ks[0])])
         notes |= {f"#{place} {name}": text for name, text in about.items() if name not in (*common, "weights")}
     return f"{format_about(common | notes)}\n\n{_aligned(rows, 2)}"
+
+
+def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
+    """The weakest first."""
+    ks = next(iter(parts.values())).k
+    rows = [[column, "samples", *(f"top-{k}" for k in ks), "balanced", f"top-{ks[0]} 95% interval"]]
+    for group, part in sorted(parts.items(), key=lambda item: item[1].accuracy[ks[0]]):
+        figures = [*(percent(part, k) for k in ks), f"{part.balanced_accuracy:.2%}", span(part, ks[0])]
+        rows.append([str(group), f"{part.count:,}", *figures])
+    return _aligned(rows, 1)
 
 
 def _with_remarks(result: Result, about: Mapping[str, str]) -> dict[str, str]:

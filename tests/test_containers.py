@@ -1,0 +1,159 @@
+"""Archives, shards and tables give the figures of the folder that they were made from."""
+
+import json
+import shutil
+import sys
+import tarfile
+import zipfile
+
+import pytest
+import torch
+from support import COLOURS, colour_model, save_images, torchrun
+from torch.utils.data import DataLoader
+from torchvision.transforms import ToTensor
+
+from torchtopk import ImageSet, validate
+
+
+def as_table(images, classes):
+    import datasets
+
+    features = datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=classes)})
+    files = [{"bytes": open(path, "rb").read(), "path": path.rpartition("/")[2]} for path in images.paths]  # noqa: SIM115
+    table = datasets.Dataset.from_dict({"image": files, "label": images.targets}, features)
+    return table.add_column("site", ["ab"[number % 2] for number in range(len(images))])
+
+
+def pack(kind, images, classes, folder):
+    """The path to give for the ImageSet `images`, packed into `folder`."""
+    folder.mkdir()
+    if kind == "zip":
+        return shutil.make_archive(folder / "val", "zip", images.root.parent, images.root.name)
+    if kind in ("tar", "tar.gz"):
+        with tarfile.open(folder / f"val.{kind}", "w" if kind == "tar" else "w:gz", dereference=True) as archive:
+            archive.add(images.root, ".")
+        return folder / f"val.{kind}"
+    if kind == "shards":
+        import webdataset
+
+        with webdataset.ShardWriter(str(folder / "val-%03d.tar"), maxcount=len(images) // 2 + 1, verbose=0) as writer:
+            for number, (path, label) in enumerate(zip(images.paths, images.targets, strict=True)):
+                with open(path, "rb") as file:
+                    writer.write({"__key__": f"{number % (len(images) // 2 + 1)}", "jpg": file.read(), "cls": label})
+        return folder / "val-{000..001}.tar"
+    table = as_table(images, classes)
+    if kind == "save_to_disk":
+        table.save_to_disk(folder, num_shards=2)
+        return folder
+    for shard in range(2):
+        table.shard(2, shard).to_parquet(folder / f"validation-{shard}.parquet", batch_size=2)
+    return folder
+
+
+KINDS = ["zip", "tar", "tar.gz", "shards", "parquet", "save_to_disk"]
+CLASSES = list(COLOURS)
+EVAL = ["eval", "--model", "support:colour_model", "--size", 8, "--mean", 0, "--std", 1, "--classes", "classes.txt"]
+
+
+@pytest.fixture
+def images(tmp_path, monkeypatch):
+    """Seven images of two of the three classes; one is filed wrongly."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
+    save_images(tmp_path / "val", [*(f"red/{n}.png" for n in range(4)), "green/4.png", "green/5.png", "red/blue.png"])
+    save_images(tmp_path / "val", ["__MACOSX/red/0.png", "red/._0.png"])
+    return ImageSet(tmp_path / "val", classes=CLASSES, transform=ToTensor())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_folders_figures_and_pictures(command, images, tmp_path, kind):
+    path = pack(kind, images, CLASSES, tmp_path / "packed")
+    before = sorted((tmp_path / "packed").iterdir())
+    expected = json.loads(command(*EVAL, "--data", "val", "--json", "-", "--report", "a.html")[1])
+    status, out, err = command(
+        *EVAL, "--data", path, "--json", "-", "--report", "b.html", "--workers", 2, "--batch-size", 2
+    )
+    assert status == 0, err
+    assert (json.loads(out)["accuracy"], json.loads(out)["loss"]) == (
+        expected["accuracy"],
+        pytest.approx(expected["loss"]),
+    )
+    pictures = [
+        (tmp_path / name).read_text().split("<figure")[1].split('src="')[1].split('"')[0]
+        for name in ("a.html", "b.html")
+    ]
+    assert pictures[0] == pictures[1] and sorted((tmp_path / "packed").iterdir()) == before
+
+
+def test_workers_that_shuffle_and_start_after_a_file_was_opened(images, tmp_path, start_method):
+    sets = [
+        ImageSet(pack(kind, images, CLASSES, tmp_path / kind), classes=CLASSES, transform=ToTensor()) for kind in KINDS
+    ]
+    assert [one[0][0].shape for one in sets] == [(3, 10, 12)] * len(KINDS)
+    loader = DataLoader(torch.utils.data.ConcatDataset(sets), 2, shuffle=True, num_workers=2)
+    assert validate(colour_model(), loader).loss == pytest.approx(validate(colour_model(), images).loss)
+
+
+def test_under_torchrun(images, tmp_path):
+    shutil.copy(sys.modules["support"].__file__, tmp_path)
+    flags = [word for kind in KINDS for word in ("--data", pack(kind, images, CLASSES, tmp_path / kind))]
+    results = json.loads(torchrun(2, "-m", "torchtopk", *EVAL, *flags, "--batch-size", 2, "--json", "-").stdout)[
+        "results"
+    ]
+    assert [(one["count"], one["accuracy"]["1"]) for one in results] == [(7, 6 / 7)] * len(KINDS)
+
+
+def test_a_class_labels_names_are_matched_and_its_columns_give_groups(images, tmp_path):
+    table = ImageSet(pack("parquet", images, CLASSES, tmp_path / "packed") / "valid*.parquet", classes=CLASSES[::-1])
+    assert table.targets == [2 - label for label in images.targets] and table.column("site") == list("abababa")
+
+
+def zipped(path, members):
+    save_images(path.parent, ["red.png"])
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content or (path.parent / "red.png").read_bytes())
+    return path
+
+
+def test_folders_and_label_files_inside_an_archive(tmp_path):
+    path = zipped(tmp_path / "a.zip", {"set/train/red/a.png": None, "set/val/red/b.png": None})
+    with pytest.raises(ValueError, match="not classes.*a.zip.set.val"):
+        ImageSet(path)
+    assert ImageSet(path / "set/val", classes=CLASSES).relative_paths == ["red/b.png"]
+    path = zipped(tmp_path / "b.zip", {"val/images/a.png": None, "val/labels.csv": "file,label\na.png,green"})
+    assert ImageSet(path, classes=CLASSES).targets == [1]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "tar.gz", "parquet"])
+@pytest.mark.parametrize("kept", [1024, 100])
+def test_a_truncated_file_is_named(images, tmp_path, kind, kept):
+    pack(kind, images, CLASSES, tmp_path / "packed")
+    path = min((tmp_path / "packed").iterdir())
+    path.write_bytes(path.read_bytes()[: min(kept, path.stat().st_size // 2)])
+    with pytest.raises(ValueError, match="truncated"):
+        ImageSet(path, classes=CLASSES)
+
+
+def test_limits_hold_inside_an_archive(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchtopk.sources.stores.store.MAX_MEMBER_BYTES", 1 << 20)
+    with pytest.raises(ValueError, match="larger than the limit of 1 MiB"):
+        ImageSet(zipped(tmp_path / "a.zip", {"red/a.png": bytes(2 << 20)}), classes=CLASSES)[0]
+
+
+def test_several_splits_and_a_missing_shard_are_named(images, tmp_path):
+    pack("shards", images, CLASSES, tmp_path / "packed")
+    with pytest.raises(FileNotFoundError, match="val-002.tar does not exist"):
+        ImageSet("packed/val-{000..002}.tar")
+    shutil.copy("packed/val-000.tar", "packed/train-000.tar")
+    with pytest.raises(ValueError, match=r"several sets.*'packed.val-\*'"):
+        ImageSet("packed")
+    assert len(ImageSet("packed/val-*", classes=CLASSES)) == 7
+
+
+def test_missing_pyarrow_says_how_to_get_it(tmp_path, monkeypatch):
+    (tmp_path / "a.parquet").touch()
+    monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        ImageSet(tmp_path / "a.parquet")

@@ -1,0 +1,1 @@
+"""Where images are kept: a folder, an archive, or a table."""

@@ -1,0 +1,79 @@
+"""Chooses the Store for a path."""
+
+import glob
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ..text import some
+from .archives import Archives
+from .arrow import ArrowFiles
+from .folder import Folder
+from .store import Store
+
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_MOST_SHARDS = 100_000
+
+
+def open_store(path: Path, label_column: str | int | None, is_class: Callable[[str], bool]) -> Store:
+    """For a folder; a file; a folder within an archive; or a pattern such as `val-*.tar` or `val-{000..063}.tar`."""
+    if (path / "dataset_dict.json").is_file():
+        splits = json.loads((path / "dataset_dict.json").read_bytes())["splits"]
+        raise ValueError(f"{path} holds the splits {some(splits, 8)}; name the one to score, as {path / splits[-1]}")
+    if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():  # from save_to_disk
+        listed = json.loads((path / "state.json").read_bytes())["_data_files"]
+        return ArrowFiles(path, [path / one["filename"] for one in listed], label_column)
+    if path.is_dir():
+        folder = Folder(path)
+        packed = [path / name for name in folder.contents.files if _is_packed(name)]
+        if folder.contents.images or not packed:
+            return folder
+        _refuse_several_splits(path, packed)
+        return _open_files(path, packed, label_column, is_class)
+    around = next((parent for parent in path.parents if parent.is_file() and _is_archive(parent.name)), None)
+    if around is not None:
+        return Archives(path, [around], path.relative_to(around).as_posix(), is_class)
+    return _open_files(path, [path] if path.exists() else _matching(path), label_column, is_class)
+
+
+def _open_files(
+    path: Path, files: list[Path], label_column: str | int | None, is_class: Callable[[str], bool]
+) -> Store:
+    if all(file.suffix == ".parquet" for file in files):
+        return ArrowFiles(path, files, label_column)
+    if not all(_is_archive(file.name) for file in files):
+        raise ValueError(f"expected a folder of images, a zip, tar files or parquet files, got {some(map(str, files))}")
+    store = Archives(path, files, "", is_class)
+    if len(files) > 1 and store.contents.labels is None:
+        raise ValueError(f"{path} has several archives that are not webdataset shards; name the one to score")
+    return store
+
+
+def _matching(pattern: Path) -> list[Path]:
+    numbers = re.fullmatch(r"(.*)\{(\d+)\.\.(\d+)\}(.*)", str(pattern))
+    if numbers is None:
+        files = sorted(map(Path, glob.glob(str(pattern))))
+    else:
+        before, first, last, after = numbers.groups()
+        shards = range(int(first), int(last) + 1)[:_MOST_SHARDS]
+        files = [Path(f"{before}{number:0{len(first)}}{after}") for number in shards]
+    missing = next((file for file in files or [pattern] if not file.exists()), None)
+    if missing is not None:
+        raise FileNotFoundError(f"expected a folder or a file of images, but {missing} does not exist")
+    return files
+
+
+def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
+    """Shards of one split differ only in their numbers."""
+    splits = sorted({re.split(r"\d", file.name)[0] for file in files})
+    if len(splits) > 1:
+        raise ValueError(f"{folder} holds several sets ({some(splits, 8)}); name one, as '{folder / splits[-1]}*'")
+
+
+def _is_archive(name: str) -> bool:
+    return name.lower().endswith(_ARCHIVES)
+
+
+def _is_packed(name: str) -> bool:
+    return _is_archive(name) or name.endswith(".parquet")
