@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+GPU_TESTS = scores validate isolation shortcuts image_folders distributed memory measures
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.installed-core
 	$(BIN)/python examples/fashion_mnist.py
@@ -17,6 +18,11 @@ lint: $(VENV)/.installed-lint
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# With the Python at hand, since a machine with a GPU has its own torch. It downloads nothing.
+gpu:
+	$(PYTHON) -m pytest -k "cuda or nccl or gpu or pinned" $(addprefix tests/test_,$(addsuffix .py,$(GPU_TESTS)))
+	$(PYTHON) -m benchmarks gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,28 +7,32 @@ from pathlib import Path
 
 import torch
 
-from . import command, passes, tally, wide
+from . import command, features, passes, scoring
 
-ROWS = {"A": passes.row_a, "B": passes.rows_b_and_c, "D": tally.row_d, "E": command.row_e, "F": passes.row_f}
-ROWS["wide"] = wide.run
+BENCHMARKS = {
+    "arrays": passes.arrays,
+    "other-datasets": passes.other_datasets,
+    "images": passes.images,
+    "fast": passes.fast,
+    "scoring": scoring.run,
+    "command": command.run,
+    "features": features.run,
+    "gpu": passes.gpu,
+}
 
-parser = argparse.ArgumentParser("python -m benchmarks", description="Times torchtopk and its peers, interleaved.")
-parser.add_argument("rows", nargs="*", help=f"any of {', '.join(ROWS)} (default: all; B includes C)")
-parser.add_argument(
-    "--fashion-mnist",
-    type=Path,
-    default=os.environ.get("TORCHTOPK_FASHION_MNIST", "/usr/share/datasets/fashion-mnist"),
-    help="a folder of the four idx.gz files",
-)
+parser = argparse.ArgumentParser("python -m benchmarks", description="Times torchtopk and its peers, in turn.")
+parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
+parser.add_argument("--fashion-mnist", type=Path, default=os.environ.get("TORCHTOPK_FASHION_MNIST"), help="its folder")
 parser.add_argument("--images", type=Path, default=os.environ.get("TORCHTOPK_IMAGENET_SAMPLE"), help="ImageNet JPEGs")
-parser.add_argument("--timm-validate", type=Path, help="validate.py from a checkout of timm, the peer of row E")
+parser.add_argument("--timm-validate", type=Path, help="validate.py from a checkout of timm, the command's peer")
 args = parser.parse_args()
-if unknown := set(args.rows) - set(ROWS):
-    parser.error(f"no such row: {', '.join(unknown)}")
+unknown = set(args.names) - set(BENCHMARKS)
+if unknown:
+    parser.error(f"no such benchmark: {', '.join(unknown)}")
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 print(f"torch {torch.__version__}, Python {platform.python_version()}, {torch.get_num_threads()} threads")
-for row in args.rows or ROWS:
+for name in args.names or BENCHMARKS:
     torch.manual_seed(0)
-    ROWS[row](args)
+    BENCHMARKS[name](args)

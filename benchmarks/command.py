@@ -1,15 +1,13 @@
-"""Row E: the whole process, against timm's validate.py."""
+"""The command as a whole process, against timm's validate.py."""
 
 import json
 import subprocess
 import sys
-import tempfile
 from functools import partial
-from pathlib import Path
 
-import torchtopk
 from torchtopk.sources.classes import imagenet_lines
 
+from .data import jpeg_folder
 from .timing import race
 
 
@@ -32,24 +30,16 @@ def theirs(script, name, data, *flags):
     return found["top1"] / 100, found["top5"] / 100
 
 
-def row_e(args):
-    if not (args.images and args.timm_validate):
-        return print("\nE: not measured; give --images and --timm-validate")
-    images, ids = torchtopk.ImageSet(args.images), [line[:9] for line in imagenet_lines()]
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "val")
-        for number in range(1000):
-            link = data / ids[images.targets[number % len(images)]] / f"{number}.jpg"
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(Path(images.paths[number % len(images)]).resolve())
-        Path(folder, "classes.txt").write_text("\n".join(ids))
-        for name in ("resnet18.a1_in1k", "resnet50.a1_in1k"):
-            timm = partial(theirs, args.timm_validate, name, data)
-            best = "-b", "16", "-j", "1", "--channels-last"
-            contenders = {
-                "torchtopk eval": partial(ours, name, data),
-                "validate.py": timm,
-                " ".join(best): partial(timm, *best),
-            }
-            race(f"E. {name}, 1,000 JPEGs", contenders, 3, interval=0.2)
-    return None
+def run(args):
+    if not args.timm_validate:
+        print("\ncommand: not measured; give --timm-validate")
+        return
+    data, name = jpeg_folder(args.images, 1000), "resnet18.a1_in1k"
+    (data.parent / "classes.txt").write_text("\n".join(line[:9] for line in imagenet_lines()))
+    best = "-b", "16", "-j", "1", "--channels-last"
+    contenders = {
+        "torchtopk eval": partial(ours, name, data),
+        "validate.py": partial(theirs, args.timm_validate, name, data),
+        " ".join(best): partial(theirs, args.timm_validate, name, data, *best),
+    }
+    race(f"The command, {name}, 1,000 JPEGs", contenders, 1, interval=0.2)

@@ -1,75 +1,106 @@
-"""Rows A, B, C and F: whole passes."""
+"""Whole passes, against a plain loop and the frameworks."""
 
+import statistics
 from functools import partial
 
 import torch
-from torch.utils.data import DataLoader, Subset
-from torchvision import transforms
+from torchvision import models
 
 import torchtopk
 from examples.fashion_mnist import Classifier
 
+from .data import NearlyFree, fashion_loader, jpeg_loader
 from .peers import bare_forward, ignite_pass, lightning_pass, plain_loop
 from .timing import figures, race
 
-
-def ours(model, loader, **options):
-    return figures(torchtopk.validate(model, loader, progress=False, **options))
+NETWORKS = "resnet18", "resnet34", "resnet50", "efficientnet_b0", "mobilenet_v3_large"
 
 
-def fashion(args, *more):
-    transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize([0.5], [0.5]), *more])
-    return DataLoader(torchtopk.load_dataset("fashion-mnist", args.fashion_mnist, transform=transform), 64)
+def once(model, loader, **options):
+    return lambda: figures(torchtopk.validate(model, loader, progress=False, **options))
 
 
-def jpegs(args, name, count, **options):
-    model = torchtopk.load_model(name)
-    images = torchtopk.ImageSet(args.images, classes=model.classes, transform=model.recipe.transform())
-    return model.module, DataLoader(Subset(images, [index % len(images) for index in range(count)]), **options)
-
-
-def cached(model, loader):
-    validator = torchtopk.Validator(model, loader, every=1, cache=True, progress=False)
+def from_the_second_pass(model, loader, **options):
+    validator = torchtopk.Validator(model, loader, progress=False, **options)
     validator.run()
     return lambda: figures(validator.run())
 
 
-def row_a(args):
-    if not args.fashion_mnist.is_dir():
-        return print("\nA: not measured; give --fashion-mnist")
-    model, loader = Classifier(), fashion(args)
-    passes = {"torchtopk": ours, "torchtopk, fast=True": partial(ours, fast=True), "plain loop": plain_loop}
-    passes |= {"ignite": ignite_pass, "Lightning with torchmetrics": lightning_pass}
-    contenders = {name: partial(run, model, loader) for name, run in passes.items()}
+def network(name):
+    """With random weights, and BatchNorm statistics that keep its outputs in a usual range."""
+    model = models.get_model(name)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1
+    with torch.no_grad():
+        model(torch.randn(8, 3, 224, 224))
+    return model
+
+
+def arrays(args):
+    model, loader = Classifier(), fashion_loader(args.fashion_mnist)
+    contenders = {"torchtopk": once(model, loader), "torchtopk, fast=True": once(model, loader, fast=True)}
+    for name, run in {
+        "plain loop": plain_loop,
+        "ignite": ignite_pass,
+        "Lightning with torchmetrics": lightning_pass,
+    }.items():
+        contenders[name] = partial(run, model, loader)
     contenders["bare forward"] = partial(bare_forward, model, list(loader))
-    return race("A. Fashion-MNIST test set, MLP, batch 64", contenders, 11)
+    race("Fashion-MNIST test set, MLP, batch 64", contenders, 5)
 
 
-def rows_b_and_c(args):
-    work = {}
-    if args.fashion_mnist.is_dir():
-        work["Fashion-MNIST with a custom transform, MLP"] = Classifier(), fashion(args, lambda image: image.flip(2))
-    if args.images:
-        work["200 JPEGs, ResNet-18, batch 16"] = jpegs(args, "timm/resnet18.a1_in1k", 200, batch_size=16)
-    if not work:
-        print("\nB, C: not measured; give --fashion-mnist or --images")
-    for title, (model, loader) in work.items():
-        rounds = 21 if isinstance(model, Classifier) else 5
-        bare = partial(bare_forward, model, list(loader))
-        race(f"B. {title}", {"torchtopk, cache=True": cached(model, loader), "bare forward": bare}, rounds)
-        plain = partial(plain_loop, model, loader)
-        race(f"C. {title}", {"torchtopk": partial(ours, model, loader), "plain loop": plain}, rounds)
-
-
-def row_f(args):
-    if not (torch.cuda.is_available() and args.images and args.fashion_mnist.is_dir()):
-        return print("\nF: not measured; it needs CUDA, --fashion-mnist and --images")
-    model, loader = Classifier().cuda(), fashion(args)
-    contenders = {"torchtopk": partial(ours, model, loader), "plain loop": partial(plain_loop, model, loader)}
-    race(f"F. Row A on {torch.cuda.get_device_name()}", contenders)
-    model, loader = jpegs(args, "timm/resnet50.a1_in1k", 2000, batch_size=128, num_workers=8, pin_memory=True)
+def other_datasets(args):
+    model, loader = Classifier(), fashion_loader(args.fashion_mnist, lambda image: image.flip(2))
     contenders = {
-        "torchtopk, cache=True": cached(model.cuda(), loader),
+        "torchtopk": once(model, loader),
         "plain loop": partial(plain_loop, model, loader),
+        "cache=True, from the second pass": from_the_second_pass(model, loader, cache=True),
+        "bare forward": partial(bare_forward, model, list(loader)),
     }
-    return race("F. 2,000 JPEGs, ResNet-50, batch 128", contenders, tolerance=2e-3)
+    race("Fashion-MNIST with a custom transform, MLP", contenders, 5)
+
+
+def images(args):
+    for count, rounds in ((200, 5), (2000, 1)):
+        model, loader = NearlyFree(), jpeg_loader(args.images, count, batch_size=64)
+        contenders = {
+            "Validator, from the second pass": from_the_second_pass(model, loader),
+            "validate": once(model, loader),
+            "plain loop": partial(plain_loop, model, loader),
+        }
+        race(f"Loading {count:,} JPEGs, batch 64", contenders, rounds)
+    model, loader = network("resnet18"), jpeg_loader(args.images, 128, batch_size=64)
+    contenders = {
+        "bare forward": partial(bare_forward, model, list(loader)),
+        "Validator, from the second pass": from_the_second_pass(model, loader),
+    }
+    race("128 JPEGs, ResNet-18, batch 64", contenders, 3)
+
+
+def fast(args):
+    loader, ratios = jpeg_loader(args.images, 192, batch_size=64), []
+    for name in NETWORKS:
+        model = network(name)
+        contenders = {"fast=True": once(model, loader, fast=True), "plain loop": partial(plain_loop, model, loader)}
+        ratios.append(race(f"192 JPEGs, {name}, batch 64", contenders, 1, tolerance=1e-3)["plain loop"])
+    print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def gpu(args):
+    if not torch.cuda.is_available():
+        print("\ngpu: not measured, since there is no CUDA device")
+        return
+    model, loader = Classifier().cuda(), fashion_loader(args.fashion_mnist)
+    contenders = {"torchtopk": once(model, loader), "plain loop": partial(plain_loop, model, loader)}
+    race(f"Fashion-MNIST, MLP, on {torch.cuda.get_device_name()}", contenders)
+    model = network("resnet50").cuda()
+    for workers in (0, 8):
+        loader = jpeg_loader(args.images, 2000, batch_size=128, num_workers=workers, pin_memory=True)
+        contenders = {
+            "Validator, from the second pass": from_the_second_pass(model, loader),
+            "validate": once(model, loader),
+            "plain loop": partial(plain_loop, model, loader),
+            "bare forward": partial(bare_forward, model, [(inputs.cuda(), labels) for inputs, labels in loader]),
+        }
+        race(f"2,000 JPEGs, ResNet-50, batch 128, {workers} workers", contenders, 3, tolerance=2e-3)

@@ -65,18 +65,21 @@ def race(title, contenders, rounds=7, per=1, tolerance=1e-4, interval=0.001):
         with peak_memory(interval) as peaks[name]:
             answers[name] = action()
     first = next(iter(contenders))
+    expected = next(answer for answer in answers.values() if answer is not None)
     for name, answer in answers.items():
         if answer is not None and not all(
-            math.isclose(a, b, abs_tol=tolerance) for a, b in zip(answer, answers[first], strict=False)
+            math.isclose(a, b, abs_tol=tolerance) for a, b in zip(answer, expected, strict=False)
         ):
-            raise SystemExit(f"{title}: {name} gave {answer}, but {first} gave {answers[first]}")
+            raise SystemExit(f"{title}: {name} gave {answer}, but expected {expected}")
     for _ in range(rounds):
         for name, action in contenders.items():
             times[name].append(seconds(action) / per)
     print(f"\n{title}")
+    ratios = {}
     for name, taken in times.items():
-        ratio = statistics.median(mine / base for mine, base in zip(taken, times[first], strict=True))
+        ratio = ratios[name] = statistics.median(mine / base for mine, base in zip(taken, times[first], strict=True))
         print(
             f"  {name:34}{1000 * statistics.median(taken):12.4f} ms{ratio:8.2f}x{peaks[name][0] / 1e6:8.0f} MB",
             flush=True,
         )
+    return ratios

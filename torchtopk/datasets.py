@@ -43,11 +43,26 @@ class DatasetInfo:
     left_out: int = 0  # images in its folder that its label file does not list
 
 
+@dataclass(frozen=True)
+class ImageList:
+    """How to read a dataset's images without asking it for its items."""
+
+    names: list[str]  # each is its own, such as a path
+    labels: Sequence[Any] | None
+    settings: Any  # all that decides how a file is opened
+    file: Callable[[int], str]  # the file on disk that holds an image
+    opener: Callable[[int], Callable[[], Any]]  # reads what must be read in order, and gives the rest as a function
+
+
 class DescribedDataset(Dataset[Any]):
     """One of this package's datasets, which knows more of itself than a list of classes."""
 
     def describe(self) -> DatasetInfo:
         raise NotImplementedError
+
+    def image_list(self) -> ImageList | None:
+        """None where an item may be anything but `transform(image)` and its label."""
+        return None
 
 
 def describe(dataset: Any) -> DatasetInfo:

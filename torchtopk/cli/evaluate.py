@@ -7,9 +7,12 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..loop.data.cache import Cache
+from ..loop.data.kept import KeptPixels
 from ..loop.distributed.collectives import rank
 from ..loop.model.restrict import Restricted
-from ..loop.validate import validate
+from ..loop.options import Options
+from ..loop.run import run as run_pass
 from ..scoring.result import JSON_FORMAT, Result
 from ..sources.images import ImageSet
 from ..sources.matching import check_result
@@ -66,10 +69,12 @@ def run_eval(args: Namespace) -> Output:
     if len(jobs) == 1:
         return _output_of_one(_score(args, *jobs[0]), args)
 
-    runs, failures = [], {}
+    runs, failures, cache = [], {}, None
     for spec, checkpoint in jobs:
+        if len(args.checkpoints) > 1 and checkpoint == args.checkpoints[0]:  # so that each image is decoded once
+            cache = Cache(KeptPixels(_room_for_pixels(), forgets=False))
         try:
-            runs.append(_score(args, spec, checkpoint))
+            runs.append(_score(args, spec, checkpoint, cache))
         except Exception as error:  # the others' results are not to be lost
             if args.debug:
                 raise
@@ -85,6 +90,12 @@ def run_eval(args: Namespace) -> Output:
         failures=list(failures.values()),
         shortfalls=[one for run in runs for one in run.shortfalls(args)],
     )
+
+
+def _room_for_pixels() -> int:
+    """This process's share of a third of the memory, where the system says how much there is."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 12 << 30
+    return memory // 3 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _output_of_one(run: Scored, args: Namespace) -> Output:
@@ -116,14 +127,14 @@ def _demerit(result: Result) -> tuple[float, float]:
     return -result.accuracy[result.k[0]], math.inf if math.isnan(result.loss) else result.loss
 
 
-def _score(args: Namespace, spec: str, checkpoint: str | None) -> Scored:
+def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | None = None) -> Scored:
     subject = Subject(args, checkpoint)
     data = open_data(spec, args, subject)
     images = data.dataset if isinstance(data.dataset, ImageSet) else None
     present = set() if images is None else images.present_classes()
     groups = images.column(args.group_by) if images and args.group_by else None
     module = Restricted(subject.module, present) if args.only_present else subject.module
-    result = validate(module, data.loader, k=args.k, distributed=True, **subject.options)
+    result = run_pass(module, data.loader, Options(k=args.k, distributed=True, **subject.options), cache)
     result = replace(result, left_out=result.left_out + data.left_out)
     check_result(result, data.matched)
 

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from ..loop.data.images import own_cores
 from ..sources.factories import import_factory
 
 _MOST_WORKERS = 8
@@ -29,8 +30,7 @@ class FactoryTransform:
 
 def count_workers(dataset: Any, batches: int, on_cpu: bool) -> int:
     """By default. On a CPU most cores are left to the model."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = own_cores()
     workers = min(cores // 4 if on_cpu else cores, _MOST_WORKERS, batches // 4)
     return workers if workers and _can_reach_workers(dataset) else 0
 

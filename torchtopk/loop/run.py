@@ -17,6 +17,7 @@ from ..scoring.scorer import Scorer
 from ..scoring.tally import new_totals
 from .data.cache import Cache
 from .data.choose import check_data, open_source
+from .data.images import as_images
 from .data.loaders import without_bars
 from .data.prepared import is_dealt
 from .data.progress import advancing, own_bar
@@ -72,7 +73,7 @@ class _Pass:
 
     def alone(self) -> Result:
         source = open_source(self.data, self.options, merging=False)
-        result = self._result(self._score(self._cached(source)))
+        result = self._result(self._score(self._with_shortcuts(source)))
         return replace(result, rank=rank()) if world_size() > 1 else result
 
     def on_all_ranks(self) -> Result:
@@ -82,10 +83,10 @@ class _Pass:
             adopt_buffers(self.model, ranks)
             if is_dealt(self.data):
                 share = Share(source, source.dataset, is_common=True)
-                source = Dealt(self._cached(source) if rank() == 0 else source, ranks)
+                source = Dealt(self._with_shortcuts(source) if rank() == 0 else source, ranks)
             else:
                 share = share_out(source, self.data, self.options.distributed, ranks)
-                source = self._cached(share.source)
+                source = self._with_shortcuts(share.source)
             content = StreamContent() if share.is_unknown else None
             outcome = self._score(source, ranks, content)
             parts = gather_parts(outcome, share, content.digest() if content else share.content, ranks)
@@ -96,7 +97,10 @@ class _Pass:
         value = None if criterion is None else outcome.criterion.value(criterion, self.device)
         return outcome.result(criterion=value, restricted_to=count_ranked(self.model))
 
-    def _cached(self, source: Source) -> Source:
+    def _with_shortcuts(self, source: Source) -> Source:
+        images = as_images(source, self.device, None if self.cache is None else self.cache.pixels)
+        if images is not None:
+            return images
         return source if self.cache is None else self.cache.over(source, self.device)
 
     def _score(self, source: Source, ranks: Ranks | None = None, content: StreamContent | None = None) -> Outcome:

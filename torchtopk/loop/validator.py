@@ -1,9 +1,9 @@
 """Decides when to validate during training, and remembers how it went."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from ..datasets import describe
 from ..files import StrPath
 from ..scoring.inputs import positive
 from ..scoring.result import Result
-from .data.cache import DEFAULT_BUDGET, Cache
+from .data.cache import Cache
 from .distributed.collectives import Ranks, world_size
 from .distributed.sharing import should_merge
 from .history import Row, best_row, count_since_best, is_overfitting
@@ -42,7 +42,8 @@ class Validator:
         patience: `should_stop` becomes true after this many passes without an improvement.
         min_delta: How much counts as an improvement, for `patience`.
         save_best: A file for the best weights, with their class list, preprocessing and figures.
-        cache: Keep the batches between passes: True for up to 4 GiB, or a number of bytes.
+        cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and sees any change
+            to them. True, or a number of bytes in place of 4 GiB, also keeps the batches of any other fixed data.
         options: Those of `validate`.
 
     Attributes:
@@ -60,7 +61,7 @@ class Validator:
         patience: int | None = None,
         min_delta: float = 0,
         save_best: StrPath | None = None,
-        cache: bool | int = False,
+        cache: bool | int | Literal["auto"] = "auto",
         **options: Any,
     ) -> None:
         check_arguments(model, data)
@@ -78,7 +79,7 @@ class Validator:
         self._monitor = Monitor(monitor)
         classes = describe(data).classes
         self._monitor.check(self._options, None if classes is None else len(classes))
-        self._cache = _new_cache(cache, data)
+        self._cache = Cache.for_setting(cache, data)
         self._tracker = Tracker(model, self._options)
         self._saver = None if save_best is None else BestSaver(save_best, model, data, self._options)
 
@@ -181,11 +182,3 @@ class Validator:
             if ranks.numbers(row["best"])[0]:
                 saver.save(result, row)
             ranks.numbers(0)  # so that any rank may read the file afterwards
-
-
-def _new_cache(cache: bool | int, data: Any) -> Cache | None:
-    if not cache:
-        return None
-    if isinstance(data, Iterator):
-        raise ValueError("cache needs data that can be read again, but got an iterator; pass list(data)")
-    return Cache(DEFAULT_BUDGET if cache is True else positive("cache", cache))

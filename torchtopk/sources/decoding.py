@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,15 +18,17 @@ _BRIGHT_16_BITS = 1 << 14
 
 StrPath = str | os.PathLike[str]
 ValueRange = tuple[float, float]
-Read = Callable[[], bytes | None]  # the bytes of an image that is no file of its own
 
 
-def open_image(path: StrPath, read: Read, upright: bool, value_range: ValueRange | None) -> "Image":
-    """For an ordinary image without an EXIF rotation, the pixels that torchvision's and timm's loaders give."""
+def open_image(path: StrPath, packed: bytes | None, upright: bool, value_range: ValueRange | None) -> "Image":
+    """For an ordinary image without an EXIF rotation, the pixels that torchvision's and timm's loaders give.
+
+    `packed` has the bytes of an image that is no file of its own.
+    """
     from PIL import Image, ImageOps
 
     try:
-        with Image.open(_source(path, read)) as image:
+        with Image.open(path if packed is None else io.BytesIO(packed)) as image:
             width, height = image.size
             if width * height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
                 raise Image.DecompressionBombError
@@ -46,17 +47,12 @@ def open_image(path: StrPath, read: Read, upright: bool, value_range: ValueRange
         raise ValueError(f"cannot read the image {path}: {error}") from None
 
 
-def has_rotation(path: StrPath, read: Read) -> bool:
+def has_rotation(path: StrPath, packed: bytes | None) -> bool:
     """From the file's header alone."""
     from PIL import Image
 
-    with Image.open(_source(path, read)) as image:
+    with Image.open(path if packed is None else io.BytesIO(packed)) as image:
         return _is_turned(image)
-
-
-def _source(path: StrPath, read: Read) -> StrPath | io.BytesIO:
-    data = read()
-    return path if data is None else io.BytesIO(data)
 
 
 def _is_turned(image: "Image") -> bool:

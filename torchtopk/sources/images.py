@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..datasets import DatasetInfo, DescribedDataset
+from ..datasets import DatasetInfo, DescribedDataset, ImageList
 from . import layout
 from .classes import read_classes
 from .decoding import StrPath, ValueRange, has_rotation, open_image
@@ -66,14 +66,26 @@ class ImageFiles(DescribedDataset):
 
     def image(self, index: int) -> "Image":
         """The image before the transform."""
-        return open_image(self.paths[index], partial(self._read, index), self.upright, self.value_range)
+        return self._opener(index)()
+
+    def image_list(self) -> ImageList | None:
+        if type(self) not in (ImageFiles, ImageSet):
+            return None
+        labels = list(self.targets) if isinstance(self, ImageSet) else None
+        return ImageList(list(self.paths), labels, (self.upright, self.value_range), self._file, self._opener)
 
     def count_rotated(self) -> int:
         """How many of the images have an EXIF rotation. It reads the header of each."""
-        return sum(has_rotation(path, partial(self._read, index)) for index, path in enumerate(self.paths))
+        return sum(has_rotation(path, self._read(index)) for index, path in enumerate(self.paths))
+
+    def _opener(self, index: int) -> Callable[[], "Image"]:
+        return partial(open_image, self.paths[index], self._read(index), self.upright, self.value_range)
 
     def _read(self, index: int) -> bytes | None:
         return None
+
+    def _file(self, index: int) -> str:
+        return self.paths[index]
 
 
 class ImageSet(ImageFiles):
@@ -161,7 +173,13 @@ class ImageSet(ImageFiles):
             )
 
     def _read(self, index: int) -> bytes | None:
-        return self._store.read(self.relative_paths[index])
+        try:
+            return self._store.read(self.relative_paths[index])
+        except Exception as error:  # a damaged archive fails in many ways
+            raise ValueError(f"cannot read the image {self.paths[index]}: {error}") from None
+
+    def _file(self, index: int) -> str:
+        return self._store.file(self.relative_paths[index]) or self.paths[index]
 
     def _list(self, labels: Any, column: str | int | None) -> tuple[Listing, str]:
         """What the label file or the store says, if either does, and its name."""
@@ -205,7 +223,7 @@ class ImageSet(ImageFiles):
         return [self.matched.outputs[label] for label in labels]
 
     def _skip_broken(self) -> None:
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(os.cpu_count() if isinstance(self._store, Folder) else 1) as pool:
             good = list(pool.map(self._decodes, range(len(self))))
         self.skipped = [path for path, is_good in zip(self.paths, good, strict=True) if not is_good]
         if not any(good):

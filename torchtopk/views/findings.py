@@ -7,6 +7,7 @@ from ..scoring.result import Result
 from ..scoring.wording import counted
 
 _NAMED = 3
+_ENOUGH_TO_RANK = 5  # samples
 
 
 def findings(
@@ -43,6 +44,8 @@ def _weakest(rows: list[dict[str, Any]], name: Callable[[int], str]) -> str | No
     shown = [f"{name(row['class'])} ({row['recall']:.0%} of {row['support']:,})" for row in weak]
     if not shown:
         return None
+    if max(row["support"] for row in rows) < _ENOUGH_TO_RANK:
+        return "No class has enough samples to say which are the weakest."
     return f"The weakest class is {shown[0]}." if len(shown) == 1 else f"The weakest classes are {', '.join(shown)}."
 
 

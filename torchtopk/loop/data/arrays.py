@@ -22,11 +22,8 @@ _CHUNK_BYTES = 1 << 20  # transformed at a time, to stay in the cache
 def read(loader: Loader, plan: Plan) -> Iterator[list[Tensor]] | None:
     """The loader's batches for the plan, or None where that cannot be proved."""
     batches = plan.batches
-    if loader.collate_fn is not default_collate or loader.batch_sampler is None or plan.keys is None:
-        return None
-    if not batches or not all(map(len, batches)) or (loader.num_workers and loader.worker_init_fn):
-        return None
-    if (fetch := _fetcher(loader.dataset)) is None:
+    fetch = _fetcher(loader.dataset)
+    if fetch is None or plan.keys is None:
         return None
     # The types say that the two are equal. Two samples guard against a patched class or a hook.
     ends = [batches[0][0], batches[-1][-1]]

@@ -1,17 +1,21 @@
 """Keeps a Validator's batches from one pass to the next."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from ...scoring.inputs import positive
 from ..batches import copy_batch, to_device
 from .indexed import Indexed
+from .kept import KeptPixels
 from .probe import count_bytes
 from .source import Batch, Batches, Coverage, Source
 
+AUTO_BUDGET = 1 << 30
 DEFAULT_BUDGET = 4 << 30
 
 
@@ -24,12 +28,25 @@ class _Stored:
 
 
 class Cache:
-    """Holds the first batches that fit in `budget` bytes. The rest are loaded anew each pass."""
+    """Holds the pixels of image files and, for other data, the first batches. The rest are loaded anew each pass."""
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, pixels: KeptPixels, budget: int = 0) -> None:
+        """`budget` is the bytes for batches, which cannot be shown to be unchanged as files can."""
+        self.pixels = pixels
         self.budget = budget
         self.stored: _Stored | None = None
-        self.usable = True
+        self.usable = budget > 0
+
+    @staticmethod
+    def for_setting(setting: bool | int | str, data: Any) -> "Cache | None":
+        if setting == "auto":
+            return Cache(KeptPixels(AUTO_BUDGET))
+        if not setting:
+            return None
+        if isinstance(data, Iterator):
+            raise ValueError("cache needs data that can be read again, but got an iterator; pass list(data)")
+        budget = DEFAULT_BUDGET if setting is True else positive("cache", setting)
+        return Cache(KeptPixels(budget), budget)
 
     def over(self, source: Source, device: torch.device | None) -> Source:
         """A Source that gives the batches of `source`, from memory where they are unchanged."""

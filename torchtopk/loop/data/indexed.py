@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import SequentialSampler
+from torch.utils.data import SequentialSampler, default_collate
 
 from . import arrays, reader
 from .loaders import Loader
 from .plan import Plan
 from .probe import digest, probe
-from .source import Batch, Batches, Coverage
+from .source import Batch, Batches, Coverage, length_of
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,17 @@ class Indexed:
     def length(self) -> int:
         return len(self.plan.batches)
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether each batch is no more than its samples stacked, so that a known dataset can be read another way."""
+        loader, batches = self.loader, self.plan.batches
+        is_stacked = loader.collate_fn is default_collate and loader.batch_sampler is not None
+        may_be_set_up = loader.num_workers and loader.worker_init_fn
+        has_batches = self.plan.keys is not None and bool(batches) and all(map(length_of, batches))
+        return is_stacked and has_batches and not may_be_set_up
+
     def batches(self) -> Batches:
-        sliced = arrays.read(self.loader, self.plan)
+        sliced = arrays.read(self.loader, self.plan) if self.is_stock else None
         if sliced is not None:
             yield from map(Batch, sliced, self.plan.indices())
             return

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from ...datasets import label_of
 from ..batches import class_indices
 from .loaders import Loader
+from .pixels import Decoder
 from .source import Numbers
 
 _SETTINGS = (
@@ -33,7 +34,7 @@ class Collated(NamedTuple):
 def read(loader: Loader, dataset: Any, batches: Sequence[Any] = ()) -> Generator[Collated, None, None]:
     """Load `batches` of keys from `dataset`, or all of it if it is a stream, as `loader` would."""
     reader = _with_workers.pop(loader, None)
-    if reader is None or reader.dataset is not dataset or not _workers_are_alive(reader):
+    if reader is None or not _is_same(reader.dataset, dataset) or not _workers_are_alive(reader):
         reader = _new_reader(loader, dataset)
     script = reader.batch_sampler if isinstance(reader.batch_sampler, _Script) else reader.sampler
     if isinstance(script, _Script):
@@ -50,6 +51,11 @@ def read(loader: Loader, dataset: Any, batches: Sequence[Any] = ()) -> Generator
 def settings_of(loader: Loader) -> dict[str, Any]:
     """Its arguments that are about how it loads, and not about what."""
     return {name: getattr(loader, name) for name in _SETTINGS}
+
+
+def _is_same(before: Any, dataset: Any) -> bool:
+    """A Decoder is made anew for each pass."""
+    return before is dataset or (isinstance(before, Decoder) and before == dataset)
 
 
 def _workers_are_alive(reader: Loader) -> bool:

@@ -58,6 +58,9 @@ class Archives:
             return self._file.use(archive, lambda: zipfile.ZipFile(archive), lambda opened: opened.read(place))
         return self._file.use(archive, lambda: tarfile.open(archive), lambda opened: _read_at(opened, place, size))  # noqa: SIM115
 
+    def file(self, name: str) -> str:
+        return str(self._members[name].archive)
+
     def column(self, heading: str) -> dict[str, Any] | None:
         return None
 

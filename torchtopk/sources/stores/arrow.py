@@ -47,6 +47,9 @@ class ArrowFiles:
             raise ValueError("the table has its path but not its bytes")
         return data
 
+    def file(self, name: str) -> str:
+        return str(self._places[self._rows[name]][0])
+
     def column(self, heading: str) -> dict[str, Any] | None:
         if heading not in self._schema.names:
             return None

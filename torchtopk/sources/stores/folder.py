@@ -20,6 +20,9 @@ class Folder:
     def read(self, name: str) -> None:
         return None
 
+    def file(self, name: str) -> None:
+        return None
+
     def column(self, heading: str) -> dict[str, Any] | None:
         return None
 

@@ -32,6 +32,9 @@ class Store(Protocol):
     def read(self, name: str) -> bytes | None:
         """None for a file on disk, which is better opened by its path."""
 
+    def file(self, name: str) -> str | None:
+        """The file on disk that holds it. None for a file of its own."""
+
     def column(self, heading: str) -> dict[str, Any] | None:
         """Each image's value, if the store has such a column."""
 

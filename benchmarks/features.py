@@ -1,10 +1,12 @@
 """Every other feature, at a usual size and at ten times that."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,12 +16,13 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import torchtopk
+from torchtopk.scoring.samples import Samples
 
 from .timing import seconds
 
 
-def show(name, action, per=1):
-    print(f"  {name:58}{1000 * statistics.median(seconds(action) for _ in range(3)) / per:12.4f} ms", flush=True)
+def show(name, action, per=1, rounds=3):
+    print(f"  {name:58}{1000 * statistics.median(seconds(action) for _ in range(rounds)) / per:12.4f} ms", flush=True)
 
 
 def repeat(count, action, *arguments):
@@ -35,6 +38,42 @@ def in_the_loop(scale):
     validator, batch = torchtopk.Validator(model, [], every=10**9), (torch.randn(64, 100 * scale), labels[:64])
     show(f"track, a batch of 64 x {100 * scale:,}", partial(repeat, 1000, validator.track, *batch), 1000)
     show("a step() that is not due", partial(repeat, 10_000, validator.step), 10_000)
+
+
+def measures(scale):
+    rows = 100_000 * scale
+    data = [(torch.randn(250, 100), torch.randint(100, (250,))) for _ in range(40)] * (10 * scale)
+    run = partial(torchtopk.validate, nn.Identity(), data)
+    show(f"validate and metrics(), {rows:,} x 100", lambda: run().metrics())
+    show("  samples=False", lambda: run(samples=False).metrics())
+    show("  criterion=CrossEntropyLoss()", lambda: run(criterion=nn.CrossEntropyLoss()).metrics())
+    binary = torchtopk.validate(nn.Identity(), [(torch.randn(rows, 2), torch.randint(2, (rows,)))])
+    show(f"metrics() with AUROC, {rows:,} samples", lambda: replace(binary).metrics())
+    show("  by, 10 groups", partial(binary.by, [row % 10 for row in range(rows)]))
+
+    labels = torch.arange(21_000).repeat(5 * scale)
+    guesses = torch.where(torch.rand(len(labels)) < 0.6, labels + 1, torch.randint_like(labels, 21_000)) % 21_000
+    samples = Samples(
+        torch.arange(len(labels)), labels, labels.double(), guesses.int()[:, None], torch.ones(len(labels), 1)
+    )
+    shifted = torchtopk.Result(samples, (1,), 21_000, "logits")
+    show(f"mismatch(), {len(labels):,} samples of 21,000 shifted classes", lambda: replace(shifted).mismatch())
+    show("  the class means", lambda: replace(shifted).measures())
+
+
+def archives(scale, folder):
+    count = 2000 * scale
+    for number in range(count):
+        (folder / f"val/{number % 10}").mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((64, 64), 50).convert("RGB").save(folder / f"val/{number % 10}/{number}.jpg")
+    model, transform = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), torchtopk.Recipe(32, 0, 1).transform()
+
+    def score(path):
+        torchtopk.validate(model, torchtopk.ImageSet(path, transform=transform), progress=False)
+
+    show(f"ImageSet and validate, {count:,} small JPEGs", partial(score, folder / "val"), rounds=1)
+    for kind in ("zip", "tar", "gztar"):
+        show(f"  in a {kind}", partial(score, shutil.make_archive(folder / "val", kind, folder / "val")), rounds=1)
 
 
 def large_model(scale, folder):
@@ -61,9 +100,13 @@ def many_files(scale, folder):
     (folder / "l.csv").write_text(
         "id,label\n" + "\n".join(f"{name.split('/')[1][:-4]},{name.split('/')[0]}" for name in names)
     )
-    show(f"ImageSet, {len(names):,} files", partial(torchtopk.ImageSet, folder / "val"))
+    show(f"ImageSet, {len(names):,} files", partial(torchtopk.ImageSet, folder / "val", class_order="sorted"))
     show("  ImageFolder", partial(ImageFolder, folder / "val"))
-    show("  ImageSet with a CSV of ids", partial(torchtopk.ImageSet, folder / "val", labels=folder / "l.csv"))
+    show(
+        "  ImageSet with a CSV of ids",
+        partial(torchtopk.ImageSet, folder / "val", class_order="sorted", labels=folder / "l.csv"),
+        rounds=1,
+    )
 
 
 def analysis(scale, folder):
@@ -76,17 +119,18 @@ def analysis(scale, folder):
         lambda: (result.per_class(), result.confusions(), result.calibration()),
     )
     show("  compare", partial(torchtopk.compare, result, result))
-    show("  write_predictions", partial(torchtopk.write_predictions, result, folder / "p.csv"))
-    show("  read_predictions", partial(torchtopk.read_predictions, folder / "p.csv"))
-    show("  write_report", partial(torchtopk.write_report, result, folder / "r.html", dataset=images))
+    show("  write_predictions", partial(torchtopk.write_predictions, result, folder / "p.csv"), rounds=1)
+    show("  read_predictions", partial(torchtopk.read_predictions, folder / "p.csv"), rounds=1)
+    show("  write_report", partial(torchtopk.write_report, result, folder / "r.html", dataset=images), rounds=1)
 
 
 def run(args):
     code = "import time, torch; start = time.perf_counter(); import torchtopk; print(time.perf_counter() - start)"
     taken = statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
-    print(f"\nWide\n  {'import torchtopk, after torch':58}{1000 * taken:12.4f} ms")
+    print(f"\nOther features\n  {'import torchtopk, after torch':58}{1000 * taken:12.4f} ms")
     for scale in (1, 10):
         in_the_loop(scale)
-        for part in (large_model, many_files, analysis):
+        measures(scale)
+        for part in (large_model, many_files, analysis, archives):
             with tempfile.TemporaryDirectory() as folder:
                 part(scale, Path(folder))

@@ -1,5 +1,6 @@
-"""Row D: scoring alone. The batches differ, since a branch predictor learns a repeated one."""
+"""Scoring alone. The batches differ, since a branch predictor learns a repeated one."""
 
+import statistics
 from functools import partial
 
 import torch
@@ -10,8 +11,8 @@ import torchtopk
 from .peers import ignite_metrics, torchmetrics_metrics
 from .timing import KS, figures, race
 
-# rows, classes, batches; the last two are not among the targets
-SHAPES = [(64, 10, 160), (256, 1000, 48), (256, 21_841, 8), (2048, 50_257, 2), (128, 100, 80), (32, 5000, 60)]
+# rows, classes, batches
+SHAPES = [(64, 10, 160), (128, 100, 80), (256, 1000, 48), (32, 5000, 60), (256, 21_841, 8), (2048, 50_257, 2)]
 
 
 def ours(batches):
@@ -55,13 +56,17 @@ def with_torchmetrics(batches):
     return with_metrics(torchmetrics_metrics(batches[0][0].shape[1]), batches)
 
 
-def row_d(args):
+def run(args):
+    leads = []
     for rows, classes, count in SHAPES:
         batches = [(torch.randn(rows, classes), torch.randint(classes, (rows,))) for _ in range(count)]
         for outputs, labels in batches:
             outputs[torch.arange(rows), labels] += 3
         runs = {"torchtopk": ours, "timm": with_timm, "ignite": with_ignite, "torcheval": with_torcheval}
-        if classes < 50_000:  # it is the slowest by far, and its memory grows with the batch
+        if classes < 10_000:  # it is the slowest by far, and its memory grows with the batch
             runs["torchmetrics"] = with_torchmetrics
-        contenders = {name: partial(run, batches) for name, run in runs.items()}
-        race(f"D. A batch of {rows:,} x {classes:,}", contenders, 15 if classes < 10_000 else 5, per=count)
+        contenders = {name: partial(score, batches) for name, score in runs.items()}
+        ratios = race(f"A batch of {rows:,} x {classes:,}", contenders, 11 if classes < 10_000 else 3, per=count)
+        leads.append(min(ratio for name, ratio in ratios.items() if name != "torchtopk"))
+    print(f"\nagainst the fastest peer: {', '.join(f'{lead:.2f}' for lead in leads)}", end="; ")
+    print(f"geometric mean {statistics.geometric_mean(leads):.2f}")
