@@ -26,14 +26,14 @@ def from_the_second_pass(model, loader, **options):
     return lambda: figures(validator.run())
 
 
-def network(name):
+def network(name, loader):
     """With random weights, and BatchNorm statistics that keep its outputs in a usual range."""
     model = models.get_model(name)
     for layer in model.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1
     with torch.no_grad():
-        model(torch.randn(8, 3, 224, 224))
+        model(next(iter(loader))[0][::4])
     return model
 
 
@@ -70,20 +70,21 @@ def images(args):
             "plain loop": partial(plain_loop, model, loader),
         }
         race(f"Loading {count:,} JPEGs, batch 64", contenders, rounds)
-    model, loader = network("resnet18"), jpeg_loader(args.images, 128, batch_size=64)
+    loader = jpeg_loader(args.images, 128, batch_size=64)
+    model = network("resnet18", loader)
     contenders = {
         "bare forward": partial(bare_forward, model, list(loader)),
         "Validator, from the second pass": from_the_second_pass(model, loader),
     }
-    race("128 JPEGs, ResNet-18, batch 64", contenders, 3)
+    race("128 JPEGs, ResNet-18, batch 64", contenders, 1)
 
 
 def fast(args):
-    loader, ratios = jpeg_loader(args.images, 192, batch_size=64), []
+    loader, ratios = jpeg_loader(args.images, 128, batch_size=64), []
     for name in NETWORKS:
-        model = network(name)
+        model = network(name, loader)
         contenders = {"fast=True": once(model, loader, fast=True), "plain loop": partial(plain_loop, model, loader)}
-        ratios.append(race(f"192 JPEGs, {name}, batch 64", contenders, 1, tolerance=1e-3)["plain loop"])
+        ratios.append(race(f"128 JPEGs, {name}, batch 64", contenders, 1, tolerance=1e-3)["plain loop"])
     print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
@@ -94,7 +95,7 @@ def gpu(args):
     model, loader = Classifier().cuda(), fashion_loader(args.fashion_mnist)
     contenders = {"torchtopk": once(model, loader), "plain loop": partial(plain_loop, model, loader)}
     race(f"Fashion-MNIST, MLP, on {torch.cuda.get_device_name()}", contenders)
-    model = network("resnet50").cuda()
+    model = network("resnet50", jpeg_loader(args.images, 128, batch_size=64)).cuda()
     for workers in (0, 8):
         loader = jpeg_loader(args.images, 2000, batch_size=128, num_workers=workers, pin_memory=True)
         contenders = {

@@ -91,12 +91,6 @@ def test_batches_are_the_loaders_bit_for_bit(device, root, opened, kind, make):
     torch.testing.assert_close(got, 2 * list(DataLoader(data, 8)), rtol=0, atol=0)
 
 
-def test_the_table_that_a_device_uses_gives_the_same_bits(root):
-    decoder = pixels.decoder_of(data := ImageFolder(root, usual()))
-    looked_up = pixels._by_table(torch.stack([decoder[place] for place in range(COUNT)]), decoder.stages)
-    assert torch.equal(looked_up, next(iter(DataLoader(data, COUNT)))[0])
-
-
 def overwrite_unnoticeably(data):
     """The same name, size and time of modification."""
     path = data.samples[0][0]
@@ -195,3 +189,14 @@ def test_the_command_decodes_each_image_once_for_all_checkpoints_of_a_recipe(com
     paths = [tmp_path / name for name in "abcd"]
     assert command("eval", *paths, "--model", "support:colour_model", "--data", root, "--workers", 0)[0] == 0
     assert len(decoded) == 2 * (COUNT + 1)  # one more for the check against the dataset's own item
+
+
+def test_a_batch_that_the_user_keeps_is_never_written_over(root):
+    data, kept = ImageFolder(root, usual()), []
+    validator = Validator(
+        nn.Identity(),
+        DataLoader(data, 2),
+        forward=lambda _, batch: (kept.append(batch[0][0]) or batch[0].flatten(1), batch[1]),
+    )
+    validator.run(), validator.run()
+    assert torch.equal(torch.stack(kept), torch.stack([image for image, _ in data])[::2].repeat(2, 1, 1, 1))

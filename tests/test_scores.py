@@ -288,3 +288,10 @@ def test_a_result_is_small_immutable_and_picklable(scored):
         result.accuracy[1] = 1
     with pytest.raises(KeyError, match="not asked for"):
         result.accuracy[3]
+
+
+@pytest.mark.parametrize("classes", [2, 10, 128])
+def test_scores_that_differ_only_in_their_last_bits(classes):
+    outputs = torch.tensor([1.0, -1.0, 0.0, 3e38]).view(torch.int32).repeat(50)[:, None]
+    outputs = (outputs + torch.randint(300, (200, classes), dtype=torch.int32)).view(torch.float32)
+    assert score(outputs, [0] * 200).samples.classes.tolist() == oracle(outputs, [0] * 200)[0][:, :10].tolist()

@@ -256,7 +256,7 @@ def test_fast_leaves_hooked_and_compiled_models_alone():
 
 
 def test_fast_with_a_forward_that_reads_what_the_original_model_stored():
-    class Storing(nn.Linear):
+    class Storing(Awkward):
         def forward(self, inputs):
             self.stored = super().forward(inputs)
 
@@ -264,7 +264,7 @@ def test_fast_with_a_forward_that_reads_what_the_original_model_stored():
         model(batch[0])
         return original.stored, batch[1]
 
-    original, batches = Storing(7, 7), [noisy(9, seed=seed) for seed in range(3)]
+    original, batches = Storing("plain"), [(torch.randn(4, 3, 8, 8), torch.arange(4)) for _ in range(3)]
     assert same_samples(*(validate(original, batches, forward=forward, fast=fast) for fast in (False, True)))
 
 

@@ -10,7 +10,7 @@ from .inputs import Labels, as_two_classes, read_outputs
 from .scores import score
 from .totals import Scoring, Totals, common_width
 
-_WAITING_SCORES = 1 << 20  # small batches wait in a buffer of this size, and are scored together
+_WAITING_SCORES = 1 << 21  # small batches wait in a buffer of this size, and are scored together
 _WAITING_ROWS = 4096
 _CHUNK_SCORES = 1 << 23  # a large batch is scored this many at a time, since scoring needs several copies
 _CPU_CHUNK_SCORES = 1 << 26  # where it needs few

@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.utils.data import Subset, default_collate
 
 from ...datasets import innermost
+from ..batches import to_device
 from . import reader
 from .indexed import Indexed
 from .kept import KeptPixels, stamp_of
-from .pixels import Decoder, decoder_of, to_inputs
+from .memory import BatchMemory
+from .pixels import Decoder, decoder_of, table_of, to_inputs
 from .source import Batch, Batches, Coverage, Source
 
 _AHEAD = 64  # images that are decoded at a time
@@ -67,11 +69,12 @@ class Images:
 
     def batches(self) -> Batches:
         labels = self.decoder.images.labels
+        table, memory = None, self.kept.memory if self.kept else BatchMemory()
         with closing(self._pixels()) as batches:
             for pixels, places, index in zip(batches, self.places, self.source.plan.indices(), strict=True):
-                if len({image.shape for image in pixels}) > 1:
-                    default_collate(pixels)  # for the error that the loader would give
-                inputs = to_inputs(pixels, self.decoder.stages, self.device)
+                if table is None:
+                    table = to_device(table_of(self.decoder.stages, len(pixels[0])), self.device)
+                inputs = to_inputs(pixels, table, memory)
                 data = inputs if labels is None else [inputs, default_collate([labels[place] for place in places])]
                 yield Batch(data, index)
 
@@ -133,5 +136,6 @@ def _decodes_as_the_dataset_does(decoder: Decoder, dataset: Any, place: int) -> 
     """The types say that it does. One image guards against a patched class."""
     item = dataset[place]
     expected = item if decoder.images.labels is None else item[0]
-    got = to_inputs([decoder[place]], decoder.stages, None)[0]
+    pixels = decoder[place]
+    got = to_inputs([pixels], table_of(decoder.stages, len(pixels)), BatchMemory())[0]
     return isinstance(expected, Tensor) and got.dtype == expected.dtype and torch.equal(got, expected)

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from .memory import BatchMemory
+
 Key = tuple[str, str]  # a Decoder's settings, and an image's name
 Stamp = tuple[int, int, int, int]
 
@@ -18,6 +20,7 @@ class KeptPixels:
     def __init__(self, budget: int, forgets: bool = True) -> None:
         """With `forgets`, what a pass does not ask for makes room for what it does."""
         self.has_checked: set[str] = set()  # the settings under which a decoded image was compared with the dataset's
+        self.memory = BatchMemory()
         self._room = budget
         self._forgets = forgets
         self._entries: dict[Key, tuple[Stamp, Tensor]] = {}

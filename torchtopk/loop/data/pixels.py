@@ -12,6 +12,10 @@ from torch import Tensor
 
 from ...datasets import DescribedDataset, ImageList
 from ...transforms import Stages, read_stages
+from .memory import BatchMemory
+
+_CPU_LOOKUPS = 1 << 19
+_DEVICE_LOOKUPS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -52,41 +56,28 @@ def decoder_of(dataset: Any) -> Decoder | None:
     return Decoder(images, stages, repr([images.settings, steps]), images.names)
 
 
-def to_inputs(pixels: list[Tensor], stages: Stages, device: torch.device | None) -> Tensor:
-    """A batch on the device, with the very bits that the transform gives on the CPU."""
-    if device is None or device.type == "cpu":
-        return _on_cpu(pixels, stages)
-    return _by_table(torch.stack(pixels).to(device, non_blocking=device.type == "cuda"), stages)
-
-
-def _on_cpu(pixels: list[Tensor], stages: Stages) -> Tensor:
-    """A few images at a time, so that the steps' copies stay in the processor's cache."""
-    count = max(1, (1 << 19) // pixels[0].numel())
-    first = _with_values(torch.stack(pixels[:count]), stages)
-    if len(pixels) <= count:
-        return first
-    # NumPy asks the system for large pages, of which far fewer have to be fetched.
-    memory = torch.from_numpy(np.empty(len(pixels) * first[0].nbytes, np.uint8))
-    inputs = memory.view(first.dtype).view(len(pixels), *first.shape[1:])
-    inputs[:count] = first
-    for start in range(count, len(pixels), count):
-        inputs[start : start + count] = _with_values(torch.stack(pixels[start : start + count]), stages)
-    return inputs
-
-
-def _by_table(pixels: Tensor, stages: Stages) -> Tensor:
-    """A device's own arithmetic may round differently, so each channel's 256 values are looked up."""
-    channels = pixels.shape[1]
-    ramp = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(1, channels, 1, 1)
-    table = _with_values(ramp, stages).flatten().to(pixels.device, non_blocking=pixels.is_cuda)
-    starts = torch.arange(0, 256 * channels, 256, dtype=torch.int32, device=pixels.device).view(-1, 1, 1)
-    return table.index_select(0, (pixels + starts).flatten()).view(pixels.shape)
-
-
-def _with_values(pixels: Tensor, stages: Stages) -> Tensor:
+def table_of(stages: Stages, channels: int) -> Tensor:
+    """What the transform makes of each of the 256 values of each channel. It is computed on the CPU."""
+    values = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(channels, 1, 1)
     for step in stages.on_values:
-        pixels = step(pixels)
-    return pixels
+        values = step(values)
+    return values.reshape(channels, 256)
+
+
+def to_inputs(images: list[Tensor], table: Tensor, memory: BatchMemory) -> Tensor:
+    """A batch on the table's device. Looking values up gives the same bits on any device, as arithmetic may not."""
+    shapes = {tuple(image.shape) for image in images}
+    if len(shapes) > 1:
+        raise RuntimeError(f"cannot batch images of the shapes {sorted(shapes)[:3]}; resize or crop them to one")
+    shape = torch.Size([len(images), *images[0].shape])
+    inputs = memory.take(shape, table.dtype) if table.is_cpu else table.new_empty(shape)
+    # A few images at a time, since the indices take 8 bytes each.
+    count = max(1, (_CPU_LOOKUPS if table.is_cpu else _DEVICE_LOOKUPS) // images[0].numel())
+    for start in range(0, len(images), count):
+        pixels = torch.stack(images[start : start + count]).to(table.device, non_blocking=table.is_cuda).flatten(2)
+        into = inputs[start : start + count].flatten(2)
+        torch.gather(table.expand(len(pixels), -1, -1), 2, pixels.long(), out=into)
+    return inputs
 
 
 def _of_image_folder(dataset: Any) -> ImageList | None:

@@ -83,15 +83,14 @@ class _Trial:
     head: list[Any]
     tolerance: float
 
-    def as_given(self, quick: nn.Module, rest: Iterator[Any]) -> Work | None:
+    def as_given(self, quick: nn.Module, rest: Iterator[Any]) -> Work:
+        """The last word: a further copy could pass on something that the model has just stored."""
         speed_up_linear_layers(quick)
         step = self.bind(quick)
-        # The copy goes first, so that it cannot pass on something that the model has just stored.
-        scored = copy_batch(step(copy_batch(self.head[0])))
-        expected, _ = self.plain(copy_batch(self.head[0]))
-        if not self._agree(scored[0], expected):
-            return None
-        return Work(_reusing(step), chain([_Scored(*scored)], self.head[1:], rest), True)
+        got, _ = copy_batch(step(copy_batch(self.head[0])))
+        expected = _Scored(*self.plain(copy_batch(self.head[0])))
+        agrees = self._agree(got, expected.outputs)
+        return Work(_reusing(step if agrees else self.plain), chain([expected], self.head[1:], rest), agrees)
 
     def regrouped(self, quick: nn.Module, rows: int, rest: Iterator[Any]) -> Work | None:
         """The model gets the group's last few samples, so each is in another place and among other neighbours."""

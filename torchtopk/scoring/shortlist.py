@@ -1,0 +1,75 @@
+"""Two ways to a row's best float32 scores on the CPU, where `torch.topk` compares one score at a time."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+SORTED_WIDTH = 128  # NumPy sorts rows up to this long within its vector registers
+CLASS_BITS = 20  # a key of the shortlist holds 11 bits of row, 32 of score and 20 of class
+KEY_ROWS = 1 << 11
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal  # a processor may take a smaller score for 0
+_LARGEST_BLOCK = 64
+
+
+def by_sorting(scores: Tensor, k: int) -> tuple[Tensor, NDArray[np.bool_]]:
+    """The k best classes of narrow rows, and the rows that this is sure of.
+
+    Each score carries its class in its lowest bits. A row is sure if its best scores differ in the other bits.
+    """
+    width = scores.shape[1]
+    low_bits = (1 << (width - 1).bit_length()) - 1
+    keys = scores.numpy().view(np.int32) & ~low_bits
+    keys |= np.arange(width, dtype=np.int32)
+    is_plain = np.isfinite(keys.view(np.float32))  # an infinite score has become NaN
+    keys.view(np.float32).sort()
+    best = keys[:, ::-1][:, : k + 1].T.copy()
+    rounded = (best & ~low_bits).view(np.float32)
+    is_sure = (rounded[:-1] > rounded[1:]).all(0) & (np.abs(rounded[:k]) >= _SMALLEST_NORMAL).all(0)
+    if not is_plain.all():
+        is_sure &= is_plain.all(1)
+    classes = np.minimum(best[:k] & low_bits, width - 1).T
+    return torch.from_numpy(classes.astype(np.int64, order="C")), np.asarray(is_sure)
+
+
+def by_blocks(scores: Tensor, k: int) -> Tensor | None:
+    """The k best classes of wide rows. None where NaN, or masses of ties, keep this from narrowing them down.
+
+    Cut each row into blocks. The k-th largest block maximum is a floor that at least k scores reach, and few more.
+    """
+    rows, width = scores.shape
+    widest = width // (3 * k)
+    size = min(_LARGEST_BLOCK, 2 ** (widest.bit_length() - 1))
+    count = width // size
+    blocks = scores[:, : count * size].unflatten(1, (count, size))
+    tail = scores[:, count * size :].numpy()
+    maxima = blocks.amax(2).numpy()
+    ordered = np.sort(maxima)
+    floor = ordered[:, -k]
+    found = np.flatnonzero(maxima >= floor[:, None])
+    if len(found) > 2 * k * rows or np.isnan(ordered[:, -1]).any() or np.isnan(tail).any():
+        return None
+
+    block_row = found // count
+    block = found - block_row * count
+    inside = blocks.numpy().view(f"V{4 * size}")[block_row, block].view(np.float32)  # a block is copied as one item
+    spot = np.flatnonzero(inside >= floor[block_row, None])
+    in_block = spot // size
+    tail_row, tail_column = np.nonzero(tail >= floor[:, None])
+    row = np.concatenate([block_row[in_block], tail_row])
+    column = np.concatenate([(block[in_block] - in_block) * size + spot, tail_column + count * size])
+    value = np.concatenate([inside.ravel()[spot], tail[tail_row, tail_column]])
+    return _first_of_each_row(row, column, value, rows, k)
+
+
+def _first_of_each_row(
+    row: NDArray[np.int64], column: NDArray[np.int64], value: NDArray[np.float32], rows: int, k: int
+) -> Tensor:
+    """Sorts the shortlist by row, falling score and class, as one integer each."""
+    bits = (value + np.float32(0)).view(np.int32)  # adding 0 turns -0.0 into 0.0
+    rising = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    falling = 0x7FFFFFFF - rising.astype(np.int64)
+    keys = np.sort((((row << 32) | falling) << CLASS_BITS) | column)
+    counts = np.bincount(row, minlength=rows)
+    starts = counts.cumsum() - counts
+    return torch.from_numpy(keys[starts[:, None] + np.arange(k)] & (2**CLASS_BITS - 1))
