@@ -39,7 +39,6 @@ def run(args):
     best = "-b", "16", "-j", "1", "--channels-last"
     contenders = {
         "torchtopk eval": partial(ours, name, data),
-        "validate.py": partial(theirs, args.timm_validate, name, data),
-        " ".join(best): partial(theirs, args.timm_validate, name, data, *best),
+        "validate.py, best flags": partial(theirs, args.timm_validate, name, data, *best),
     }
     race(f"The command, {name}, 1,000 JPEGs", contenders, 1, interval=0.2)

@@ -1,5 +1,6 @@
 """Every other feature, at a usual size and at ten times that."""
 
+import compileall
 import os
 import shutil
 import statistics
@@ -126,6 +127,7 @@ def analysis(scale, folder):
 
 def run(args):
     code = "import time, torch; start = time.perf_counter(); import torchtopk; print(time.perf_counter() - start)"
+    compileall.compile_dir(Path(torchtopk.__file__).parent, quiet=1)  # as an installation does
     taken = statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
     print(f"\nOther features\n  {'import torchtopk, after torch':58}{1000 * taken:12.4f} ms")
     for scale in (1, 10):

@@ -32,6 +32,11 @@ def noise(seed, mode="RGB"):
     return Image.fromarray(rng.integers(0, 256, (30, 30 + seed % 9, 3), np.uint8)).convert(mode)
 
 
+@pytest.fixture(autouse=True)
+def threads_even_for_small_images(monkeypatch):
+    monkeypatch.setattr("torchtopk.loop.data.images._WORTH_A_THREAD", 0)
+
+
 @pytest.fixture
 def root(tmp_path):
     for number in range(COUNT):

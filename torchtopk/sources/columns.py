@@ -114,16 +114,12 @@ def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tupl
     elif start is None:
         start = 1
     header = rows[start - 1] if start and sum(map(bool, rows[start - 1])) > 1 else None
-    body = [cells for cells in rows[start:] if cells != header and not _is_comment(cells, image, finder)]
-    return header, body
+    body = (cells for cells in rows[start:] if cells != header)
+    return header, [cells for cells in body if cells[0][:1] != "#" or finder(cells[image]) is not None]  # no comments
 
 
 def _is_headed(cells: list[str]) -> bool:
     return sum(map(bool, cells)) > 1 and any(heading_of(cell) in _IMAGE_HEADINGS for cell in cells)
-
-
-def _is_comment(cells: list[str], image: int, finder: Finder) -> bool:
-    return cells[0].startswith("#") and finder(cells[image]) is None
 
 
 def _label_columns(others: dict[int, list[str]], headings: list[str], choice: str | int | None) -> list[int]:

@@ -16,12 +16,23 @@ class Finder:
         """The image's place; SEVERAL if the name fits more than one; None if it fits none."""
         return self.find(name)[0]
 
+    def find_all(self, names: list[str]) -> tuple[list[int | None], dict[int, str]]:
+        """The place of each, and the leading folders of those that have any."""
+        places = list(map((self._by_path if is_path(names[0]) else self._by_stem).get, names))
+        leads = {}
+        for row in [row for row, place in enumerate(places) if place is None]:
+            places[row], leads[row] = self.find(names[row])
+        return places, {row: lead for row, lead in leads.items() if lead}
+
     def find(self, name: str) -> tuple[int | None, str]:
         """The place, and the leading folders of `name` that are no part of the image's path."""
         written = self._by_path if is_path(name) else self._by_stem
         if name in written:
             return written[name], ""
         whole = key = fold(name.replace("\\", "/")).removeprefix("./")
+        last_part = key.rpartition("/")[2]
+        if self._stems.isdisjoint(map(_without_zeros, [last_part, last_part.rpartition(".")[0]])):
+            return None, ""  # as for a heading or a label, which is no reason to build the table below
         while key:
             place = self._loose.get(key, self._loose.get(_without_zeros(key)))
             if place is not None:
@@ -36,6 +47,10 @@ class Finder:
     @cached_property
     def _by_stem(self) -> dict[str, int]:
         return _places([image[image.rfind("/") + 1 : image.rfind(".")] for image in self.images])
+
+    @cached_property
+    def _stems(self) -> set[str]:
+        return set(map(_without_zeros, fold("/".join(self._by_stem)).split("/")))
 
     @cached_property
     def _loose(self) -> dict[str, int]:

@@ -109,22 +109,26 @@ def _refuse_bare_numbers(path: Path, text: str, images: list[str]) -> None:
 def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listing:
     """The file may list only some of the folder's images, or more than it has; but not both."""
     places = _find_all(columns.names, finder, folder)
-    given: dict[int, str] = {}
+    labels = columns.labels or columns.names
+    row_of: list[int | None] = [None] * len(finder.images)
     absent, unclear, conflicts = {}, [], []
-    for name, place, label in zip(columns.names, places, columns.labels or columns.names, strict=True):
+    for row, (name, place, label) in enumerate(zip(columns.names, places, labels, strict=True)):
         if place is None:
             absent[name] = label
         elif place == SEVERAL:
             unclear.append(name)
-        elif not given.get(place):
-            given[place] = label
-        elif columns.labels and label and fold(label) != fold(given[place]):
-            conflicts.append(f"{name}: {given[place]} / {label}")
+        elif (earlier := row_of[place]) is None or not labels[earlier]:
+            row_of[place] = row
+        elif columns.labels and label and fold(label) != fold(labels[earlier]):
+            conflicts.append(f"{name}: {labels[earlier]} / {label}")
 
-    unlisted = [image for place, image in enumerate(finder.images) if place not in given]
+    images = [image for image, row in zip(finder.images, row_of, strict=True) if row is not None]
+    unlisted = [image for image, row in zip(finder.images, row_of, strict=True) if row is None]
+    rows = [row for row in row_of if row is not None]
+    given = [labels[row] for row in rows]
     faults = {
         "names that fit several images (add the folder or extension)": unclear,
-        "images with an empty label": [finder.images[place] for place, label in given.items() if not label],
+        "images with an empty label": [image for image, label in zip(images, given, strict=True) if not label],
         "conflicting rows": conflicts,
         "labels without an image": list(absent) if unlisted else [],
         "images without a label": unlisted if absent else [],
@@ -132,21 +136,18 @@ def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listin
     found = [f"{fault}: {some(examples)}" for fault, examples in faults.items() if examples]
     if found:
         raise ValueError(f"{where} does not fit the images. It has " + "; ".join(found))
-    listed = sorted(given)
-    labels = [given[place] for place in listed] if columns.labels else None
-    row_of = dict(zip(places, range(len(places)), strict=True))
-    images, rows = [finder.images[place] for place in listed], [row_of[place] for place in listed]
-    return Listing(images, labels, None, list(absent.values()), columns.classes, rows, columns.by_heading)
+    own_labels = given if columns.labels else None
+    return Listing(images, own_labels, None, list(absent.values()), columns.classes, rows, columns.by_heading)
 
 
 def _find_all(names: list[str], finder: Finder, folder: str) -> list[int | None]:
     """Where some rows lead through `folder`, as val/0.jpg does, then train/0.jpg is another image."""
-    found = [finder.find(name) for name in names]
-    leads = {lead for _, lead in found if lead}
-    own_leads = {lead for lead in leads if folder in lead.split("/")}
-    if not own_leads:
-        return [place for place, _ in found]
-    return [place if not lead or lead in own_leads else None for place, lead in found]
+    places, leads = finder.find_all(names)
+    own_leads = {lead for lead in set(leads.values()) if folder in lead.split("/")}
+    for row, lead in leads.items():
+        if own_leads and lead not in own_leads:
+            places[row] = None
+    return places
 
 
 def _is_lists_of_indices(value: Any) -> bool:

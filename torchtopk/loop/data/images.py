@@ -1,6 +1,8 @@
 """A DataLoader over image files under a stock transform: decoded in threads or workers, or kept from before."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -23,6 +25,8 @@ from .source import Batch, Batches, Coverage, Source
 
 _AHEAD = 64  # images that are decoded at a time
 _MOST_THREADS = 16
+_TIMED = 3
+_WORTH_A_THREAD = 0.0004  # seconds; a quicker image is mostly Python, which threads cannot share
 
 
 def as_images(source: Source, device: torch.device | None, kept: KeptPixels | None) -> "Images | None":
@@ -109,6 +113,16 @@ class Images:
 
 def _in_threads(jobs: Iterator[Callable[[], Tensor]], is_cpu: bool) -> Generator[Tensor, None, None]:
     """On a CPU the threads and the forward take turns at the same cores. For a device, they work on meanwhile."""
+    quickest = math.inf
+    for job in islice(jobs, _TIMED):
+        started = time.perf_counter()
+        pixels = job()
+        quickest = min(quickest, time.perf_counter() - started)
+        yield pixels
+    if quickest < _WORTH_A_THREAD:
+        yield from (job() for job in jobs)
+        return
+
     threads = min(_MOST_THREADS, torch.get_num_threads() if is_cpu else own_cores())
     pool = ThreadPoolExecutor(threads, "torchtopk")
 
