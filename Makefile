@@ -9,7 +9,7 @@ demo: $(VENV)/.installed-core
 	$(BIN)/python examples/fashion_mnist.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

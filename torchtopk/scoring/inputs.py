@@ -96,7 +96,7 @@ class Labels:
             labels = labels.detach()
             whole = labels.isfinite() & (labels == labels.round())
             self.require(whole, labels, "expected whole class indices as labels, got {:g}")
-        indices = labels.to(torch.int64, copy=True)
+        indices = labels.clone() if labels.dtype == torch.int64 else labels.long()
         if can_read(indices) and rows:
             low, high = torch.aminmax(indices)
             if low.item() >= 0 and high.item() < width:

@@ -17,7 +17,7 @@ def is_stackable(batch: Any) -> bool:
     if not is_pair(batch):
         return False
     are_tables = all(isinstance(column, Tensor) and column.ndim and column.layout == torch.strided for column in batch)
-    return are_tables and len(batch[0]) == len(batch[1]) and len(batch[0]) > 0
+    return are_tables and batch[0].shape[0] == batch[1].shape[0] and batch[0].shape[0] > 0
 
 
 def best_rows(batch: Any) -> int | None:
@@ -41,7 +41,7 @@ def regroup(batches: Iterable[Any], rows: int) -> Iterator[Any]:
         if form is None:
             yield batch
             continue
-        start, size = 0, len(batch[0])
+        start, size = 0, batch[0].shape[0]
         while start < size:
             if not filled:
                 group = [column.new_empty(rows, *column.shape[1:]) for column in batch]
