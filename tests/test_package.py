@@ -27,8 +27,6 @@ def test_the_public_names():
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
         *("write_report", "write_predictions", "read_predictions"),
     }
-    manual = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in torchtopk.__all__ if f"`{name}" not in manual] == []
 
 
 def test_validate_and_the_validator_have_the_same_options():

@@ -23,10 +23,40 @@ except ModuleNotFoundError:
 
 
 class Validate(Callback):
-    """Validates at the end of each epoch, and every `every` steps: `Trainer(callbacks=[Validate(val_loader)])`.
+    """A Lightning callback that validates at the end of each epoch and, if you ask, every so many steps.
 
-    Batches go through the module's transfer hooks and the trainer's precision. The metrics are logged as `val_loss`,
-    `val_top1` and so on, and are fresh whenever a ModelCheckpoint looks at them. `options` are those of `Validator`.
+    >>> import lightning
+    >>> from torchtopk.lightning import Validate
+    >>> class Module(lightning.LightningModule):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.scale = nn.Parameter(torch.ones(1))
+    ...     def forward(self, inputs):
+    ...         return inputs * self.scale
+    ...     def training_step(self, batch):
+    ...         return nn.functional.cross_entropy(self(batch[0]), batch[1])
+    ...     def configure_optimizers(self):
+    ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+    >>> callback = Validate(data, every=2)
+    >>> trainer = lightning.Trainer(
+    ...     max_epochs=1, callbacks=[callback], enable_progress_bar=False, enable_model_summary=False
+    ... )
+    >>> trainer.fit(Module(), torch.utils.data.DataLoader(data))
+    >>> [(row["step"], row["top1"]) for row in callback.validator.history]
+    [(2, 0.75), (4, 0.75)]
+
+    It needs the `lightning` package. Batches go through the module's transfer hooks and the trainer's precision. The
+    metrics are logged as `val_loss`, `val_top1` and so on, and are up to date whenever a ModelCheckpoint reads them. A
+    ModelCheckpoint that monitors them cannot use `train_time_interval`.
+
+    Args:
+        data: The validation data, as for `validate`.
+        every: Also validate after every this many optimiser steps.
+        prefix: What the names of the logged metrics start with.
+        **options: Any option of `Validator`. With `patience`, the callback stops the trainer.
+
+    Attributes:
+        validator: The `Validator` that does the work. It exists once training has started.
     """
 
     validator: Validator

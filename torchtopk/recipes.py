@@ -15,22 +15,27 @@ Sides = int | tuple[int, int]
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is done to an image on its way to the model.
+    """An image's preprocessing (resize, crop from the centre, normalise), in a form that a checkpoint can hold.
 
-    >>> print(Recipe(224, 0.5, 0.5, crop=0.875))
+    >>> recipe = torchtopk.Recipe(224, mean=0.5, std=0.5, crop=0.875)
+    >>> print(recipe)
     resize 256 (bilinear), crop 224, mean 0.5, std 0.5
-    >>> print(Recipe(None, 0, 1, resize=(48, 64)))
+    >>> recipe.resized_to, recipe.has_one_shape
+    (256, True)
+    >>> print(torchtopk.Recipe(None, 0, 1, resize=(48, 64)))
     resize 48x64 (bilinear), mean 0, std 1
 
+    A Recipe is immutable, and each parameter is also an attribute.
+
     Args:
-        size: The crop from the centre: one side or (height, width). None for no crop.
-        mean: One number, or one for each channel.
-        std: The same.
-        crop: The fraction that the crop keeps: the short side is first resized to `size / crop`. None for no resize.
+        size: The size of the crop from the centre, as one side or (height, width). None means no crop.
+        mean: The mean to subtract from pixels of 0 to 1, as one number or one for each channel.
+        std: The standard deviation to divide by, in the same form.
+        crop: The fraction that the crop keeps: the short side is first resized to `size / crop`. None means no resize.
         interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
-        grey: Convert to one channel.
-        squash: Resize both sides to `size / crop`, changing the shape.
-        resize: As `transforms.Resize` takes it: the short side, or (height, width). It replaces `crop` and `squash`.
+        grey: Whether to convert the image to one channel.
+        squash: Whether to resize both sides to `size / crop`, which changes the image's shape.
+        resize: The short side or (height, width), as `transforms.Resize` takes it. It replaces `crop` and `squash`.
         upright: Whether EXIF rotation is applied when the file is read.
     """
 
@@ -58,7 +63,14 @@ class Recipe:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Recipe":
-        """From `to_dict`, of this or any earlier release."""
+        """Make a Recipe from its saved form.
+
+        >>> print(torchtopk.Recipe.from_dict(torchtopk.Recipe(32, 0, 1).to_dict()))
+        resize 32 (bilinear), crop 32, mean 0, std 1
+
+        Args:
+            stored: What `to_dict` returned, in this or any earlier release.
+        """
         values = dict(stored)
         version = values.pop("format", 1)
         if version not in range(1, FORMAT + 1):
@@ -73,11 +85,26 @@ class Recipe:
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        """To save in a checkpoint under "preprocessing", where `load_model` and the command find it."""
+        """Return the recipe as plain values.
+
+        >>> torch.save({"preprocessing": torchtopk.Recipe(32, 0, 1).to_dict()}, "best.pt")
+        >>> torch.load("best.pt")["preprocessing"]["size"]
+        32
+
+        Save it beside the weights under "preprocessing", where `load_model` and the command find it.
+        """
         return {"format": FORMAT, **asdict(self)}
 
     def changed(self, **changes: Any) -> "Recipe":
-        """A new `resize` goes without a crop, unless there is a new `size` too."""
+        """Return a copy with some parameters changed.
+
+        >>> print(torchtopk.Recipe(224, 0, 1).changed(crop=0.875))
+        resize 256 (bilinear), crop 224, mean 0, std 1
+
+        Args:
+            **changes: The new values. A new `resize` removes the crop, unless you give `size` too. You cannot give both
+                `resize` and `crop`.
+        """
         if "resize" in changes and "crop" in changes:
             raise ValueError("resize and crop both say what the image is resized to; give one")
         implied: dict[str, Any] = {}
@@ -89,6 +116,7 @@ class Recipe:
 
     @property
     def resized_to(self) -> Sides | None:
+        """The short side or (height, width) that images are resized to before the crop, or None for no resize."""
         if self.resize is not None or self.size is None or self.crop is None:
             return self.resize
         if isinstance(self.size, tuple):
@@ -102,7 +130,15 @@ class Recipe:
         return self.size is not None or isinstance(self.resized_to, tuple)
 
     def transform(self, same_as: tuple[int, int] | None = None) -> Any:
-        """For Pillow images. If all are known to be `same_as` (channels, side), steps that do nothing are left out."""
+        """Build the torchvision transform, which turns a Pillow image into a tensor.
+
+        >>> torchtopk.Recipe(4, 0, 1).transform()(Image.new("RGB", (8, 6))).shape
+        torch.Size([3, 4, 4])
+
+        Args:
+            same_as: The (channels, side) of the images, if all are the same and square. Steps that would do nothing are
+                then left out. By default the images are taken to be RGB, of any size.
+        """
         from torchvision import transforms
 
         channels, side = same_as or (3, None)

@@ -18,14 +18,18 @@ from .run import check_arguments, run
 
 
 def predict(model: nn.Module, inputs: Any, *, k: int = 5, **options: Any) -> Predictions:
-    """The k best classes of each input, with their probabilities.
+    """Return the k best classes of each unlabelled input, with their probabilities.
 
-    >>> predict(nn.Identity(), torch.tensor([[0.1, 0.7, 0.2]]), k=2).classes.tolist()
-    [[1, 2]]
+    >>> torchtopk.predict(model, scores, k=2).classes.tolist()
+    [[0, 1], [1, 2], [0, 1], [2, 1]]
 
-    `inputs` is a tensor with one input a row, a tokenizer's output, a Dataset, a DataLoader or an iterable of
-    batches; labels in them are ignored.
-    `options` are those of `validate`; here `forward(model, batch)` returns only the outputs.
+    Args:
+        model: The model to run. As in `validate`, it runs in eval mode and is put back as it was.
+        inputs: A tensor with one input a row, a tokenizer's output, a Dataset, a DataLoader or an iterable of
+            batches. Any labels in them are ignored.
+        k: How many classes to keep for each input.
+        **options: The options of `validate`. Here `forward(model, batch)` returns only the outputs, and
+            `criterion`, `ignore_index` and `samples` have no effect.
     """
     given = Options(k=positive("k", k), **options)
     pick = ScorePicker(model)

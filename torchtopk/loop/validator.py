@@ -27,28 +27,39 @@ STATE_FORMAT = 2
 
 
 class Validator:
-    """Validates during training: every `every` calls of `step`, or whenever `run` is called.
+    """Validate at intervals during training, and keep track of the best pass.
 
-    >>> import torch
-    >>> validator = Validator(nn.Identity(), [(torch.eye(3), [0, 1, 2])], every=2, patience=1)
-    >>> [bool(validator.step()) for _ in range(4)]
-    [False, True, False, True]
-    >>> validator.best["step"], validator.is_best, validator.should_stop
-    (2, False, True)
+    >>> validator = torchtopk.Validator(model, data, k=1, every=2, patience=1)
+    >>> for _ in range(4):  # your training loop
+    ...     if latest := validator.step():
+    ...         print(validator.steps, validator.is_best, latest)
+    2 True top-1 75.00%  loss 0.4793  4 samples
+    4 False top-1 75.00%  loss 0.4793  4 samples
+    >>> len(validator.history), validator.best["step"], validator.passes_since_best
+    (2, 2, 1)
+    >>> validator.should_stop, validator.overfitting
+    (True, False)
+
+    See docs/training.md for a whole training loop.
 
     Args:
-        every: Steps between passes. Only `step` needs it.
-        monitor: What `best` goes by: a key of `result.metrics()`, or a function of a Result where higher is better.
+        model: The model that is being trained.
+        data: The validation data, as for `validate`.
+        every: The number of steps between passes. Only `step` needs it.
+        monitor: The figure that decides which pass is best: a key of `result.metrics()`, or a function of a
+            `Result`. Lower is better for "loss" and "criterion", and higher for all others.
         patience: `should_stop` becomes true after this many passes without an improvement.
-        min_delta: How much counts as an improvement, for `patience`.
-        save_best: A file for the best weights, with their class list, preprocessing and figures.
-        cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and sees any change
-            to them. True, or a number of bytes in place of 4 GiB, also keeps the batches of any other fixed data.
-        options: Those of `validate`.
+        min_delta: For `patience`, an improvement counts only if it is larger than this.
+        save_best: A file in which to save the best weights, with their class list, preprocessing and figures.
+        cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and notices when
+            the images change. True also keeps the batches of any other fixed data, up to 4 GiB. A number sets that
+            limit in bytes, and False keeps nothing.
+        **options: Any option of `validate`.
 
     Attributes:
-        history: A dict for each pass: `step`, `count`, its metrics, `train_loss`, `train_top1`, ...,
-            `best` (whether it was the best so far) and `overfitting`.
+        history (list[dict[str, Any]]): A dict for each pass, with `step`, `count`, the keys of `result.metrics()`,
+            `train_loss`, `train_top1` and so on, `best` (whether it was the best so far) and `overfitting`.
+        steps (int): The step count that `step` has reached.
     """
 
     def __init__(
@@ -84,7 +95,16 @@ class Validator:
         self._saver = None if save_best is None else BestSaver(save_best, model, data, self._options)
 
     def step(self, n: int | None = None) -> Result | None:
-        """Count a step, or take the caller's count `n`. Validates on reaching a new multiple of `every`."""
+        """Count a training step. Validate and return the `Result` if a pass is due, and otherwise return None.
+
+        >>> validator = torchtopk.Validator(model, data, every=2)
+        >>> [validator.step() is not None for _ in range(4)]
+        [False, True, False, True]
+
+        Args:
+            n: Your own step count, in place of adding one. A pass runs when the count reaches a new multiple of
+                `every`, so repeating the same `n` under gradient accumulation gives only one pass.
+        """
         if self.every is None:
             raise ValueError("step() needs Validator(..., every=N); to validate now, call run()")
         before = max(self.steps, 0)
@@ -93,18 +113,37 @@ class Validator:
         return self.run() if is_due else None
 
     def run(self, step: int | None = None) -> Result:
-        """Validate now, recorded at `step`: by default the count of steps or, without `every`, of passes."""
+        """Validate now, add the pass to `history`, and return its `Result`.
+
+        >>> print(torchtopk.Validator(model, data, k=1).run())
+        top-1 75.00%  loss 0.4793  4 samples
+
+        Args:
+            step: The step to record, such as the epoch. The default is `steps` or, without `every`, the number of
+                earlier passes.
+        """
         if step is None:
             step = len(self.history) if self.every is None else self.steps
         return within(self._options.context, self.model, partial(self._run, operator.index(step)))
 
     def track(self, outputs: Any, targets: Any) -> None:
-        """Add a training batch to the `train_` figures of the next pass."""
+        """Add a training batch to the `train_` figures that the next pass records in `history`.
+
+        >>> validator = torchtopk.Validator(model, data)
+        >>> validator.track(model(scores[:2]), labels[:2])
+        >>> latest = validator.run()
+        >>> validator.history[-1]["train_top1"], validator.history[-1]["top1"]
+        (1.0, 0.75)
+
+        Args:
+            outputs: The model's outputs for the training batch.
+            targets: The batch's labels. Under mixup, give those from before mixing.
+        """
         self._tracker.add(outputs, targets)
 
     @property
     def best(self) -> Row | None:
-        """The row of `history` for the best pass so far. The earliest wins a tie."""
+        """The row of `history` for the best pass so far, or None if there is none. The earliest wins a tie."""
         return best_row(self.history)
 
     @property
@@ -132,7 +171,13 @@ class Validator:
         return bool(self.history) and self.history[-1]["overfitting"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values only, so that it loads with `weights_only=True`."""
+        """Return the step count, history and tracked sums as plain values, which load with `weights_only=True`.
+
+        >>> validator = torchtopk.Validator(model, data, every=100)
+        >>> validator.step()
+        >>> validator.state_dict()["steps"]
+        1
+        """
         return {
             "format": STATE_FORMAT,
             "k": list(self._options.scoring.k),
@@ -143,7 +188,17 @@ class Validator:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a `state_dict()` of this or an earlier release, made with the same `k` and `monitor`."""
+        """Resume from a saved state.
+
+        >>> before, after = (torchtopk.Validator(model, data, every=100) for _ in range(2))
+        >>> before.step(42)
+        >>> after.load_state_dict(before.state_dict())
+        >>> after.steps
+        42
+
+        Args:
+            state: A `state_dict()` of this or an earlier release, made with the same `k` and `monitor`.
+        """
         if state.get("format") not in range(1, STATE_FORMAT + 1):
             raise ValueError(
                 f"expected a Validator's state of format 1 to {STATE_FORMAT}, got format {state.get('format')}"

@@ -14,7 +14,29 @@ from .statistics import Z95, binomial_tail
 
 @dataclass(frozen=True)
 class Comparison:
-    """How b differs from a. `fixed` and `broken` hold a's `samples.index`."""
+    """What `compare` returns: how result b differs from result a.
+
+    >>> better = torchtopk.validate(model, [(torch.eye(3)[labels], labels)])
+    >>> change = torchtopk.compare(result, better)
+    >>> change.k, change.count, change.a, change.b, change.difference
+    (1, 4, 0.75, 1.0, 0.25)
+    >>> [round(end, 2) for end in change.interval], change.p_value, change.trivial
+    ([-0.38, 0.72], 1.0, False)
+    >>> change.fixed, change.broken
+    ((2,), ())
+
+    Attributes:
+        k: The k that was compared.
+        count: How many samples were paired.
+        a: The top-k accuracy of a.
+        b: The top-k accuracy of b.
+        difference: The accuracy of b minus that of a.
+        interval: The 95% confidence interval of the difference.
+        p_value: The p-value of the exact two-sided McNemar test.
+        trivial: Whether k covers every ranked class of either model.
+        fixed: The samples that are wrong in a and right in b, by a's `samples.index`.
+        broken: The samples that are right in a and wrong in b, likewise.
+    """
 
     k: int
     count: int
@@ -43,9 +65,22 @@ class Comparison:
 
 
 def compare(a: Result, b: Result, k: int = 1) -> Comparison:
-    """Compare top-k accuracy sample by sample: `print(compare(before, after))`.
+    """Compare two results on the same samples, and test whether their difference in accuracy could be noise.
 
-    Samples are paired by file path where both results have paths, else by dataset index; never by row.
+    >>> better = torchtopk.validate(model, [(torch.eye(3)[labels], labels)])
+    >>> print(torchtopk.compare(result, better))
+    top-1 on 4 samples: A 75.00%, B 100.00%
+    B - A: +25.00 points (95% interval -38.32 to +71.65)
+    B fixes 1 of A's mistakes and makes 0 new ones.
+    This difference could be noise (exact McNemar p = 1).
+
+    Samples are paired by file path where both results have paths, and otherwise by dataset index, so the order of the
+    batches does not matter. Results from different data raise a ValueError.
+
+    Args:
+        a: The result to compare against.
+        b: The other result.
+        k: Which top-k accuracy to compare.
     """
     by_path = _has_own_paths(a) and _has_own_paths(b)
     if not by_path and None not in (a.subset, b.subset) and a.subset != b.subset:

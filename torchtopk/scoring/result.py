@@ -37,7 +37,46 @@ class Accuracy(dict[int, float]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """The figures of one pass, and the samples that they come from."""
+    """The figures of one pass, and the samples that they come from.
+
+    >>> print(result)
+    top-1 75.00%  top-2 100.00%  loss 0.4793  4 samples
+    >>> result.accuracy[1], result.count, result.baseline
+    (0.75, 4, 0.5)
+    >>> print(f"{result.loss:.3f} {result.perplexity:.3f} {result.balanced_accuracy:.3f} {result.macro_f1:.3f}")
+    0.479 1.615 0.833 0.778
+    >>> result.k, result.trivial, result.num_classes, result.outputs
+    ((1, 2), (), 3, 'logits')
+    >>> result.invalid, result.ignored, result.left_out, result.repeated
+    (0, 0, 0, 0)
+    >>> result.criterion, result.rank, result.label_sets, result.fast, result.paths
+    (None, None, False, False, None)
+    >>> result.has_samples, result.samples.target
+    (True, tensor([0, 1, 1, 2]))
+    >>> binary = torchtopk.validate(model, [(scores[:3, :2], labels[:3])])
+    >>> binary.auroc, binary.average_precision
+    (1.0, 1.0)
+
+    `validate`, `Validator`, `Tally` and `read_predictions` return one. It is immutable, on the CPU and picklable. It
+    prints as one line, and shows as a table in a notebook.
+
+    Its tables are lists of dicts, which `pandas.DataFrame` takes as they are, and the classes in them are indices. See
+    docs/numbers.md for how each figure is defined.
+
+    Attributes:
+        k: The values of k that were asked for.
+        num_classes: How many classes the model has.
+        outputs: What the outputs were taken to be: "logits", "log_probs" or "probs".
+        ignored: How many samples were not scored because their label is `ignore_index` or their label set is empty.
+        left_out: How many samples were dropped by `drop_last` or `max_batches`, or were not in the label file.
+        repeated: How many samples were scored again, as under a `WeightedRandomSampler`.
+        criterion: The value of your `criterion` on the whole set, or None if you gave none.
+        rank: This process's rank, if the result covers only its share of the data. Otherwise None.
+        label_sets: Whether the samples were scored against sets of labels. The loss is then NaN.
+        fast: Whether the optimised copy of `fast=True` did the work.
+        paths: The files' paths, looked up by `samples.index`, if the dataset lists them. Those of an `ImageSet` are
+            relative to its root.
+    """
 
     kept: Samples | Counts  # the second under samples=False
     k: tuple[int, ...]
@@ -57,10 +96,12 @@ class Result:
 
     @property
     def has_samples(self) -> bool:
+        """Whether there is a row for each sample. It is False after a pass with `samples=False`."""
         return isinstance(self.kept, Samples)
 
     @property
     def samples(self) -> Samples:
+        """Each sample's index, true class, loss and best classes. It raises an error after `samples=False`."""
         if isinstance(self.kept, Counts):
             raise ValueError("this needs each sample's row, but the pass kept sums alone; leave out samples=False")
         return self.kept
@@ -71,10 +112,12 @@ class Result:
 
     @cached_property
     def count(self) -> int:
+        """How many samples were scored."""
         return int(self.counts.support.sum())
 
     @cached_property
     def accuracy(self) -> Mapping[int, float]:
+        """Top-k accuracy as a fraction, for each k that was asked for: `accuracy[5]`."""
         return Accuracy({k: self.accuracy_at(k) for k in self.k})
 
     @property
@@ -84,7 +127,7 @@ class Result:
 
     @property
     def perplexity(self) -> float:
-        """`exp(loss)`."""
+        """The exponential of the loss."""
         return math.inf if self.loss > math.log(sys.float_info.max) else math.exp(self.loss)
 
     @property
@@ -104,7 +147,7 @@ class Result:
 
     @property
     def average_precision(self) -> float:
-        """The area under the curve of precision against recall, in steps. Otherwise as `auroc`."""
+        """The area under the precision-recall curve, in steps. Like `auroc`, it is for two classes."""
         return self.curve.average_precision()
 
     @cached_property
@@ -124,16 +167,30 @@ class Result:
 
     @property
     def trivial(self) -> tuple[int, ...]:
-        """Those k that take in every class that is ranked."""
+        """The values of k that cover every ranked class, so that their accuracy says nothing."""
         return tuple(k for k in self.k if k >= self.ranked_classes)
 
     def count_hits(self, k: int = 1) -> int:
-        """How many samples have their true class among their k best."""
+        """Count the samples whose true class is among their k best.
+
+        >>> result.count_hits(1)
+        3
+
+        Args:
+            k: Any k up to the largest that was asked for. After `samples=False`, only 1 or one that was asked for.
+        """
         hits = self.counts.hits[k] if k in self.counts.hits else self.hits(k)
         return int(hits.sum())
 
     def accuracy_at(self, k: int) -> float:
-        """As `accuracy[k]`, but also for a lower k than was asked for."""
+        """Return top-k accuracy, also for a lower k than was asked for.
+
+        >>> torchtopk.validate(model, data, k=2).accuracy_at(1)
+        0.75
+
+        Args:
+            k: As for `count_hits`.
+        """
         return self.count_hits(k) / self.count
 
     @property
@@ -148,7 +205,17 @@ class Result:
         return is_low and self.interval(1)[0] <= 1 / self.ranked_classes
 
     def mismatch(self) -> list[tuple[int, int]]:
-        """Evidence that labels and outputs are in different orders, as (label, output) pairs. Empty if none."""
+        """Look for evidence that the labels and the model's outputs list the classes in different orders.
+
+        >>> result.mismatch()
+        []
+        >>> swapped = torch.eye(2).repeat(30, 1), [1, 0] * 30
+        >>> torchtopk.validate(model, [swapped]).mismatch()
+        [(0, 1), (1, 0)]
+
+        It returns (label, output) pairs, or an empty list if there is no evidence. It needs about 20 samples in the
+        classes that moved.
+        """
         return list(self._mismatch)
 
     @cached_property
@@ -158,44 +225,114 @@ class Result:
         return find_mismatch(samples, self.num_classes) if has_a_lost_class else []
 
     def hits(self, k: int = 1) -> Tensor:
-        """A bool tensor: for each row of `samples`, whether its true class is among its k best."""
+        """Return a bool for each row of `samples`: whether its true class is among its k best.
+
+        >>> result.hits(1)
+        tensor([ True,  True, False,  True])
+
+        Args:
+            k: Any k up to the largest that was asked for.
+        """
         if min(positive("k", k), self.num_classes) > self.samples.classes.shape[1]:
             raise ValueError(f"top-{k} is unknown: this result keeps each sample's {self.k[-1]} best classes")
         return self.samples.hits(k)
 
     def interval(self, k: int = 1) -> tuple[float, float]:
-        """The 95% Wilson interval of top-k accuracy."""
+        """Return the 95% Wilson confidence interval of top-k accuracy, as `(low, high)`.
+
+        >>> [round(end, 2) for end in result.interval(1)]
+        [0.3, 0.95]
+
+        Args:
+            k: As for `count_hits`.
+        """
         return statistics.wilson(self.count_hits(k), self.count)
 
     def per_class(self) -> statistics.PerClass:
-        """A row for each class: support, top-k, precision, recall and F1. `.mean` is over the classes present."""
+        """Return a row for each class: its number of samples (`support`), top-k accuracy, precision, recall and F1.
+
+        >>> table = result.per_class()
+        >>> table[2]
+        {'class': 2, 'support': 1, 'top1': 1.0, 'top2': 1.0, 'precision': 1.0, 'recall': 1.0, 'f1': 1.0}
+        >>> round(table.mean["f1"], 2)
+        0.78
+
+        The table's `mean` holds each figure's mean over the classes that have samples. The other classes have None for
+        their figures.
+        """
         return statistics.per_class(self.counts, self.k)
 
     def confusions(self, most: int | None = None) -> list[dict[str, Any]]:
-        """The (true, predicted) pairs among the top-1 mistakes, commonest first."""
+        """Return a row for each pair of a true and a wrongly predicted class, commonest first.
+
+        >>> result.confusions()
+        [{'true': 1, 'predicted': 0, 'count': 1, 'share': 0.5}]
+
+        `share` is the fraction of the true class's samples that got this prediction.
+
+        Args:
+            most: The most rows to return. The default is all.
+        """
         return statistics.confusions(self.samples, self.num_classes, most)
 
     def calibration(self, bins: int = 15) -> statistics.Calibration:
-        """A row for each bin of confidence. `.error` is the expected calibration error."""
+        """Return a row for each bin of top-1 confidence, with the accuracy of the samples in it.
+
+        >>> table = result.calibration(bins=2)
+        >>> {name: round(value, 2) for name, value in table[1].items()}
+        {'low': 0.5, 'high': 1.0, 'count': 4, 'confidence': 0.8, 'accuracy': 0.75}
+        >>> round(table.error, 3)
+        0.049
+
+        The table's `error` is the expected calibration error. An empty bin has None for `confidence` and `accuracy`.
+
+        Args:
+            bins: How many bins of equal width to use.
+        """
         return statistics.calibration(self.samples, positive("bins", bins))
 
     def with_label_sets(self, label_sets: Sequence[Iterable[int] | None]) -> "Result":
-        """Score again, where `label_sets[i]` holds every acceptable class of dataset item i, as in ImageNet-ReaL.
+        """Return a new `Result` in which any of several classes counts as right, as in ImageNet-ReaL.
 
-        A sample with an empty set is left out. The loss of the new result is NaN.
+        >>> result.with_label_sets([[0], [1], [0, 1], [2]]).accuracy[1]
+        1.0
+
+        The loss of the new result is NaN.
+
+        Args:
+            label_sets: `label_sets[i]` holds every acceptable class of dataset item i. An empty set leaves the sample
+                out, and None keeps its own label.
         """
         samples = statistics.relabel(self.samples, label_sets, self.num_classes)
         return replace(self, kept=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
 
     def by(self, groups: Any) -> dict[Hashable, "Result"]:
-        """A Result for each group, where `groups[i]` belongs to dataset item i."""
+        """Split the result by group, and return a `Result` for each.
+
+        >>> parts = result.by(["day", "day", "night", "night"])
+        >>> {group: part.accuracy[1] for group, part in parts.items()}
+        {'day': 1.0, 'night': 0.5}
+
+        Args:
+            groups: `groups[i]` is the group of dataset item i.
+        """
         traced = self.samples.index
         of_part = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None}
         parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self.size).items()}
         return {key: replace(self, kept=samples, **of_part) for key, samples in parts.items()}  # type: ignore[arg-type]
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
-        """Flat figures for a logger: `wandb.log(result.metrics("val/"), step=step)`."""
+        """Return the figures as a flat dict, for a logger.
+
+        >>> list(result.metrics("val/"))
+        ['val/loss', 'val/top1', 'val/top2', 'val/balanced_accuracy', 'val/macro_f1']
+
+        With two classes it also has `auroc` and `average_precision`, unless `samples=False`. With a criterion it has
+        `criterion`.
+
+        Args:
+            prefix: Text to put before each key.
+        """
         figures = {"loss": self.loss} | {f"top{k}": value for k, value in self.accuracy.items()} | self.measures()
         return {f"{prefix}{name}": value for name, value in figures.items()}
 
@@ -209,7 +346,13 @@ class Result:
         return found
 
     def to_dict(self) -> dict[str, Any]:
-        """The figures as strict JSON values: a figure that is NaN or infinite is None."""
+        """Return the figures as strict JSON values, with None for any that is NaN or infinite.
+
+        >>> result.to_dict()["accuracy"]
+        {'1': 0.75, '2': 1.0}
+
+        See docs/formats.md for the keys.
+        """
         return {
             "format": JSON_FORMAT,
             "count": self.count,

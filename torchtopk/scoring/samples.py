@@ -11,7 +11,21 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
-    """The best classes of each input, in order. Class -1 marks a masked class, or a row with NaN or +inf."""
+    """What `predict` returns: the best classes of each input, one row an input.
+
+    >>> found = torchtopk.predict(model, torch.tensor([[0.25, 0.75]]), k=2)
+    >>> found.index, found.classes, found.probabilities
+    (tensor([0]), tensor([[1, 0]], dtype=torch.int32), tensor([[0.7500, 0.2500]]))
+    >>> len(found), found.num_classes, found.paths
+    (1, 2, None)
+
+    Attributes:
+        index: Each row's index in the dataset, or -1 where it cannot be traced.
+        classes: The k best classes, best first. -1 marks a masked class, or a row with NaN or +inf outputs.
+        probabilities: The probability of each of those classes.
+        num_classes: How many classes the model has.
+        paths: The files' paths, looked up by `index`, if the dataset lists them.
+    """
 
     index: Tensor
     classes: Tensor
@@ -25,7 +39,22 @@ class Predictions:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """One row a sample, on the CPU: 104 bytes each at the default k."""
+    """What `result.samples` holds: CPU tensors with one row a sample, which take 104 bytes a row at the default k.
+
+    >>> rows = result.samples
+    >>> rows.index, rows.target, rows.score
+    (tensor([0, 1, 2, 3]), tensor([0, 1, 1, 2]), None)
+    >>> rows.classes[2].tolist(), rows.probabilities[2], rows.loss[2].float()
+    ([0, 1], tensor([0.6652, 0.2447]), tensor(1.4076))
+
+    Attributes:
+        index: The sample's index in the dataset, or -1 where it cannot be traced.
+        target: Its true class.
+        loss: Its negative log-likelihood.
+        classes: Its max(k) best classes, best first. -1 marks a masked class, or a row with NaN or +inf outputs.
+        probabilities: The probability of each of those classes.
+        score: The log-odds of class 1, where a pass had two classes. Otherwise None.
+    """
 
     index: Tensor  # int64: the place in the dataset, or -1 where rows cannot be traced to it
     target: Tensor  # int64

@@ -15,15 +15,23 @@ def new_totals(scoring: Scoring, samples: bool) -> Reportable:
 
 
 class Tally:
-    """Top-k accuracy and loss for a loop of your own.
+    """Add up top-k accuracy and loss in a loop of your own.
 
-    >>> import torch
-    >>> tally = Tally(k=(1, 2))
-    >>> tally.update(torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 2.0]]), [0, 1])
+    >>> tally = torchtopk.Tally(k=(1, 2))
+    >>> tally.update(model(scores), labels)
     >>> print(tally.result())
-    top-1 50.00%  top-2 100.00%  loss 0.9076  2 samples
+    top-1 75.00%  top-2 100.00%  loss 0.4793  4 samples
+    >>> tally.rows
+    4
 
-    `k`, `outputs`, `ignore_index` and `samples` are as in `validate`. `samples.index` is the order of arrival.
+    A Tally only scores. Eval mode and `torch.no_grad()` are up to you. In its result, `samples.index` is the order in
+    which the samples were added.
+
+    Args:
+        k: One k or several.
+        outputs: What the outputs are: "logits", "log_probs" or "probs". "auto" works it out from all the rows.
+        ignore_index: The label of samples to leave out, or None.
+        samples: False keeps only sums, as in `validate`.
     """
 
     def __init__(
@@ -44,13 +52,36 @@ class Tally:
         return self._scorer.rows
 
     def reset(self) -> None:
-        """Forget every batch."""
+        """Forget every batch.
+
+        >>> tally = torchtopk.Tally()
+        >>> tally.update(scores, labels)
+        >>> tally.reset()
+        >>> tally.rows
+        0
+        """
         self._scorer = Scorer(self._scoring, new_totals(self._scoring, self._samples))
 
     def update(self, outputs: Any, targets: Any) -> None:
-        """Add a batch: outputs of shape (samples, classes), and their labels. Never waits for a device."""
+        """Add a batch.
+
+        >>> tally = torchtopk.Tally()
+        >>> tally.update(scores[:3], [0, 1, 1])
+        >>> tally.rows
+        3
+
+        Args:
+            outputs: The model's scores, of shape (samples, classes).
+            targets: The true class of each sample.
+        """
         self._scorer.update(outputs, targets)
 
     def result(self) -> Result:
-        """The Result of all batches so far. More may be added afterwards."""
+        """Return the `Result` of all batches so far. You can add more afterwards.
+
+        >>> tally = torchtopk.Tally()
+        >>> tally.update(scores, labels)
+        >>> tally.result().accuracy[1]
+        0.75
+        """
         return self._scorer.totals().result()

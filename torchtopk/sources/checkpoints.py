@@ -19,7 +19,24 @@ from .weights import Choice, by_plain_name, choose_weights, find_missing, is_not
 
 @dataclass(frozen=True)
 class Loaded:
-    """What `load_checkpoint` found and chose."""
+    """What `load_checkpoint` returns: which weights it chose, and what else the file holds.
+
+    >>> net = nn.Linear(3, 2)
+    >>> weights = {"model": net.state_dict(), "model_ema": net.state_dict()}
+    >>> torch.save({**weights, "epoch": 7, "classes": ["cat", "dog"]}, "best.pt")
+    >>> loaded = torchtopk.load_checkpoint(net, "best.pt")
+    >>> loaded.path, loaded.key, loaded.others
+    ('best.pt', 'model', ('model_ema',))
+    >>> loaded.arch, loaded.classes, loaded.metadata["epoch"]
+    (None, ['cat', 'dog'], 7)
+
+    Attributes:
+        path: The file that was read.
+        key: The set of weights that was used. It is "" if the file is a bare state dict.
+        others: Further sets of weights that fit the model. Pass one as `key` to use it.
+        arch: The file's `arch` entry, which names the architecture, or None.
+        metadata: The file's entries that hold no tensors, such as `epoch`.
+    """
 
     path: str
     key: str  # the set of weights that was used; "" where the file is nothing else
@@ -47,10 +64,19 @@ class Misfit(Question):
 def load_checkpoint(
     model: nn.Module, path: str | PathLike[str], *, key: str | None = None, trust: bool = False
 ) -> Loaded:
-    """Set every weight of the model from a file, or raise: `print(load_checkpoint(model, "best.pt"))`.
+    """Load a checkpoint's weights into a model, and return what was found in the file.
+
+    >>> torch.save({"state_dict": nn.Linear(3, 2).state_dict()}, "best.pt")
+    >>> print(torchtopk.load_checkpoint(nn.Linear(3, 2), "best.pt"))
+    best.pt [state_dict]
+
+    The weights may be under any key or prefix. Loading is strict: a weight that is missing, extra or of another shape
+    is an error. See docs/formats.md for the files that it reads.
 
     Args:
-        key: Which set of weights to use, where the file has several. By default the main one, not an average.
+        model: The model to load the weights into.
+        path: A file from `torch.save`, or a `.safetensors` file.
+        key: Which set of weights to use, where the file has several. The default is the main one, not an average.
         trust: Unpickle anything, as whole pickled modules need. This lets the file run code.
     """
     return Checkpoint(path, trust).load_into(model, key)

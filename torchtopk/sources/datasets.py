@@ -26,9 +26,19 @@ def dataset_name(spec: str) -> str | None:
 def load_dataset(
     name: str, root: str | PathLike[str], *, train: bool = False, transform: Callable[[Any], Any] | None = None
 ) -> Any:
-    """Fashion-MNIST, MNIST or CIFAR as torchvision's dataset. Nothing is downloaded.
+    """Open Fashion-MNIST, MNIST or CIFAR from disk, as torchvision's dataset. Nothing is downloaded.
 
-    `root` is the folder that torchvision downloaded to or, for the first two, a folder of the four idx files.
+    >>> dataset = torchtopk.load_dataset("fashion-mnist", "fashion-mnist-sample")
+    >>> dataset.classes[:3]
+    ['T-shirt/top', 'Trouser', 'Pullover']
+
+    The example reads a copy of the repository's folder `examples/fashion-mnist-sample`.
+
+    Args:
+        name: "fashion-mnist", "mnist", "cifar10" or "cifar100".
+        root: The folder that torchvision downloaded to or, for the first two, a folder of the four idx files.
+        train: True gives the training set, and False the test set.
+        transform: A function to apply to each Pillow image.
     """
     from torchvision import datasets
 

@@ -29,11 +29,20 @@ Transform = Callable[["Image"], Any]
 
 
 class ImageFiles(DescribedDataset):
-    """Unlabelled images, for `predict`: files, and all that are in folders.
+    """A Dataset of unlabelled images, for `predict`.
+
+    >>> files = torchtopk.ImageFiles("photos", torchtopk.Recipe(4, 0, 1).transform())
+    >>> len(files.paths), files[0].shape
+    (2, torch.Size([3, 4, 4]))
 
     Args:
-        upright: Whether to apply EXIF rotation. By default yes, unless `transform` is from a Recipe that says no.
+        paths: An image file or a folder, or several. A folder gives all the images in and below it.
+        transform: A function to apply to each Pillow image.
+        upright: Whether to apply EXIF rotation. The default is yes, unless `transform` is from a Recipe that says no.
         value_range: The values of black and white, for images of more than 8 bits.
+
+    Attributes:
+        paths: The path of each image.
     """
 
     def __init__(
@@ -65,7 +74,14 @@ class ImageFiles(DescribedDataset):
         return DatasetInfo(paths=self.paths)
 
     def image(self, index: int) -> "Image":
-        """The image before the transform."""
+        """Return an image as Pillow opens it, before the transform.
+
+        >>> torchtopk.ImageFiles("photos").image(0).size
+        (8, 8)
+
+        Args:
+            index: The image's index in the dataset.
+        """
         return self._opener(index)()
 
     def image_list(self) -> ImageList | None:
@@ -75,7 +91,11 @@ class ImageFiles(DescribedDataset):
         return ImageList(list(self.paths), labels, (self.upright, self.value_range), self._file, self._opener)
 
     def count_rotated(self) -> int:
-        """How many of the images have an EXIF rotation. It reads the header of each."""
+        """Count the images that have an EXIF rotation. This reads the header of each.
+
+        >>> torchtopk.ImageFiles("photos").count_rotated()
+        0
+        """
         return sum(has_rotation(path, self._read(index)) for index, path in enumerate(self.paths))
 
     def _opener(self, index: int) -> Callable[[], "Image"]:
@@ -89,20 +109,43 @@ class ImageFiles(DescribedDataset):
 
 
 class ImageSet(ImageFiles):
-    """`(image, class index)` for each image in a folder: `ImageSet("val", classes="classes.txt", transform=t)`.
+    """A Dataset of `(image, class index)` pairs from a folder or an archive of labelled images.
 
-    Labels come from class folders, file names or a label file, and are matched to `classes` by name.
+    >>> photos = torchtopk.ImageSet("photos", classes=["red", "green", "blue"])
+    >>> photos.classes, photos.relative_paths, photos.targets
+    (['red', 'green', 'blue'], ['blue/1.png', 'red/1.png'], [2, 0])
+    >>> photos.root.name, len(photos.paths)
+    ('photos', 2)
+    >>> photos.skipped, photos.unlisted, photos.absent, photos.label_sets
+    ([], [], 0, None)
+
+    Labels come from class folders, file names or a label file, and are matched to `classes` by name. A pass refuses a
+    model whose number of outputs does not fit the classes. An ImageSet also has the methods of `ImageFiles`. See
+    docs/formats.md for the layouts and files that it reads.
 
     Args:
         path: A folder, a zip or tar of one, webdataset shards, parquet files, or a folder from `save_to_disk`.
-        labels: A label file, or `{path: label}`. The images that it does not list are left out, and are in `unlisted`.
-        classes: The names of the model's outputs, in order: a file, a list or a dict.
+        labels: A label file, or a dict `{path: label}`. The images that it does not list are left out.
+        classes: The names of the model's outputs, in order, as a file, a list or a dict.
         class_order: How labels map to outputs where there is no class list: "index", "sorted" or "natural".
-        label_column: The label file's column to use, by heading or by number from 1, where several could be.
-        num_classes: How many outputs the model has. Without `classes`, it settles what may stand in for them.
-        skip_broken: Decode every image now, and leave out those that fail. They are listed in `skipped`.
-        upright: As in `ImageFiles`.
-        value_range: As in `ImageFiles`.
+        transform: A function to apply to each Pillow image.
+        label_column: The label file's column to use, by heading or by number from 1, where several could be meant.
+        num_classes: How many outputs the model has. Without `classes`, it helps to decide how labels map to them.
+        skip_broken: Decode every image now, and leave out those that fail.
+        upright: Whether to apply EXIF rotation, as in `ImageFiles`.
+        value_range: The values of black and white, for images of more than 8 bits.
+
+    Attributes:
+        classes (Sequence[str]): The class names, in the order of the outputs.
+        targets (list[int]): The class index of each image.
+        root (Path): The folder or archive that the images are in.
+        paths (list[str]): The path of each image, starting with `root`.
+        relative_paths (list[str]): The path of each image inside `root`.
+        skipped (list[str]): The images that `skip_broken` left out.
+        unlisted (list[str]): The images that were left out because `labels` does not list them.
+        absent (int): How many rows of the label file are for images that are not here.
+        label_sets: Each image's acceptable classes, if the labels are an ImageNet-ReaL file. `validate` then scores
+            against these sets.
     """
 
     def __init__(
@@ -150,7 +193,15 @@ class ImageSet(ImageFiles):
         return DatasetInfo(self.classes, self.relative_paths, self.label_sets, None, checks, len(self.unlisted))
 
     def column(self, heading: str) -> list[Any]:
-        """Each image's value in a column of the label file or the table, as `result.by` takes them."""
+        """Return each image's value in a column of the label file or table, ready for `Result.by`.
+
+        >>> _ = Path("labels.csv").write_text("file,label,camera\\nblue/1.png,blue,A\\nred/1.png,red,B")
+        >>> torchtopk.ImageSet("photos", labels="labels.csv").column("camera")
+        ['A', 'B']
+
+        Args:
+            heading: The column's heading.
+        """
         values = self._listing.column(heading) or self._store.column(heading)
         if values is None:
             headings = some(name for name in self._listing.by_heading if name and not name.isdecimal())
@@ -160,7 +211,11 @@ class ImageSet(ImageFiles):
         return [values[image] for image in self.relative_paths]
 
     def present_classes(self) -> set[int]:
-        """The outputs that some image has as a label, as `Restricted` takes them."""
+        """Return the indices of the classes that some image has as a label, ready for `Restricted`.
+
+        >>> torchtopk.ImageSet("photos", classes=["red", "green", "blue"]).present_classes()
+        {0, 2}
+        """
         return {index for accepted in self.label_sets or [self.targets] for index in accepted}
 
     def check_outputs(self, outputs: int) -> None:

@@ -32,7 +32,22 @@ class Classes:
 
 @dataclass
 class Model:
-    """What `load_model` returns. `module` is on the CPU and in eval mode."""
+    """What `load_model` returns: a module, with what is known of its inputs and outputs.
+
+    >>> recipe = torchtopk.Recipe(8, 0.5, 0.5).to_dict()
+    >>> torch.save({"model": nn.Linear(3, 2).state_dict(), "classes": ["red", "blue"], "preprocessing": recipe}, "a.pt")
+    >>> loaded = torchtopk.load_model("torch.nn:Linear", "a.pt", arguments={"in_features": 3, "out_features": 2})
+    >>> loaded.name, loaded.weights, loaded.classes, loaded.output_kind, loaded.module.training
+    ('torch.nn:Linear', 'a.pt [model]', ['red', 'blue'], None, False)
+    >>> print(loaded.recipe)
+    resize 8 (bilinear), crop 8, mean 0.5, std 0.5
+
+    Attributes:
+        module: The model itself, on the CPU and in eval mode.
+        name: The model's name.
+        weights: Where its weights came from, as text for people.
+        output_kind: "logits", "log_probs" or "probs", if you or the checkpoint said which.
+    """
 
     module: nn.Module
     name: str
@@ -43,13 +58,14 @@ class Model:
 
     @property
     def recipe(self) -> Recipe | None:
-        """None if the model comes with none; an error if there is one that may not be training's."""
+        """The preprocessing, or None if the model comes with none. It raises an error if that may not be training's."""
         if self.preprocessing.recipe is None and self.preprocessing.doubt is None:
             return None
         return self.preprocessing.choose()[0]
 
     @property
     def classes(self) -> Sequence[str] | None:
+        """The names of the outputs, or None if they are unknown."""
         if self.known_classes.question is not None:
             raise self.known_classes.question
         return self.known_classes.entries
@@ -57,7 +73,21 @@ class Model:
     def images(
         self, path: StrPath, *, transform: Transform | None = None, class_order: str | None = None, **options: Any
     ) -> ImageSet:
-        """The images of a folder as the command reads them for this model. `options` are those of `ImageSet`."""
+        """Open labelled images with this model's classes and preprocessing, as the command does.
+
+        >>> loaded = torchtopk.load_model("torch.nn:Flatten", classes=["red", "green", "blue"])
+        >>> photos = loaded.images("photos", transform=torchtopk.Recipe(1, 0, 1).transform())  # one pixel: R, G, B
+        >>> torchtopk.validate(loaded.module, photos).accuracy[1]
+        1.0
+
+        The model is run once on a blank image, to count its outputs.
+
+        Args:
+            path: A folder or an archive, as for `ImageSet`.
+            transform: A transform to use in place of the model's recipe.
+            class_order: How labels map to outputs where there is no class list, as for `ImageSet`.
+            **options: The other options of `ImageSet`, except `classes` and `num_classes`.
+        """
         transform = transform or self.preprocessing.transform()[0]
         outputs = self.outputs(self.count_image_outputs(transform), class_order)
         return ImageSet(path, classes=outputs, transform=transform, **options)

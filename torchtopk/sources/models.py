@@ -32,19 +32,27 @@ def load_model(
     key: str | None = None,
     trust: bool = False,
 ) -> Model:
-    """`load_model("timm/resnet18.a1_in1k")`, or `load_model("net.py:build", "best.pt")`.
+    """Build a model and load its weights, classes and preprocessing, as the command's `--model` does.
+
+    >>> torch.save(nn.Linear(3, 2).state_dict(), "best.pt")
+    >>> sizes = {"in_features": 3, "out_features": 2}
+    >>> torchtopk.load_model("torch.nn:Linear", "best.pt", arguments=sizes).module
+    Linear(in_features=3, out_features=2, bias=True)
+
+    Other typical calls are `load_model("timm/resnet18.a1_in1k")` and `load_model("net.py:build", "best.pt")`.
 
     Args:
         spec: A torchvision name, `timm/<name>`, a Hugging Face name or folder, `file.py:factory` or
-            `package.module:factory`. By default, the model that the checkpoint holds or that its `arch` names.
-        checkpoint: Without one, a named model gets its pretrained weights. The head takes its size from it.
-        weights: Which of torchvision's weights; with a checkpoint, whose preprocessing.
-        arguments: Keyword arguments for the model's constructor.
+            `package.module:factory`. The default is the model that the checkpoint holds or that its `arch` names.
+        checkpoint: A file of weights. The model's last layer takes its size from it. Without one, a named model
+            gets its pretrained weights, which may be downloaded.
+        weights: Which of torchvision's pretrained weights to use. With a checkpoint, only their preprocessing is used.
+        arguments: Keyword arguments for the model's constructor or factory.
         classes: The names of the outputs, as for `ImageSet`, in place of the checkpoint's or the model's own.
-        preprocessing: "pretrained" says that a fine-tuned checkpoint kept the pretrained weights' recipe.
-        outputs: What the model returns, as for `validate`. It is needed for one output an image.
-        key: As in `load_checkpoint`.
-        trust: As in `load_checkpoint`.
+        preprocessing: "pretrained" says that a fine-tuned checkpoint kept the pretrained weights' preprocessing.
+        outputs: What the model returns, as for `validate`. It is needed for a model with one output an image.
+        key: Which set of weights to use, as in `load_checkpoint`.
+        trust: Let the checkpoint run code, as in `load_checkpoint`.
     """
     if preprocessing not in (None, "pretrained"):
         raise ValueError(f"preprocessing must be 'pretrained' or None, got {preprocessing!r}")

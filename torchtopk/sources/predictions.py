@@ -18,7 +18,18 @@ _NEEDED = ("index", "path", "true_index", "loss", "index_1", "probability_1", "n
 
 
 def read_predictions(path: str | PathLike[str]) -> Result:
-    """The Result that `write_predictions` stored, with the same figures."""
+    """Read a file from `write_predictions` back into a `Result`.
+
+    >>> torchtopk.write_predictions(result, "predictions.csv")
+    >>> torchtopk.read_predictions("predictions.csv").accuracy[1]
+    0.75
+
+    The result's largest k is the number of classes that each row lists, and it also has those of 1, 5 and 10 that are
+    lower. The file does not hold `criterion`, `ignored` or `left_out`.
+
+    Args:
+        path: A CSV file of at most 2 GiB. It must have labels, so it cannot be one written for `predict`.
+    """
     path = Path(path)
     with open_text(path, MAX_PREDICTION_BYTES) as file:
         separator = best_separator(path, file.read(100_000), _is_header) or ","

@@ -18,15 +18,21 @@ Transform = Callable[[Any], Any]
 def split(
     dataset: Any, fraction: float, *, seed: int = 0, transform: Transform | None = None
 ) -> tuple[Subset[Any], Subset[Any]]:
-    """`(train, validation)`, with `fraction` of each class in the validation part.
+    """Split a dataset into `(train, validation)`, holding out the same fraction of each class.
 
-    >>> from torch.utils.data import TensorDataset
-    >>> train, validation = split(TensorDataset(torch.arange(10), torch.arange(10) // 5), 0.2)
-    >>> len(train), [int(label) for _, label in validation]
+    >>> dataset = torch.utils.data.TensorDataset(torch.arange(10), torch.tensor([0, 1] * 5))
+    >>> train, validation = torchtopk.split(dataset, 0.2)
+    >>> len(train), sorted(int(label) for _, label in validation)
     (8, [0, 1])
 
-    Every class of two or more samples is in both parts. `transform` takes the place of the dataset's own in the
-    validation part, which so goes without augmentation. The dataset itself is not changed.
+    Every class of two or more samples is in both parts. The dataset itself is not changed.
+
+    Args:
+        dataset: A dataset with a length and indices. Unless it lists its labels in `targets` or `labels`, every
+            sample is loaded once.
+        fraction: The share that goes to validation, between 0 and 1.
+        seed: The same seed gives the same split.
+        transform: Replaces the dataset's own transform in the validation part, so that it has no augmentation.
     """
     if not 0 < fraction < 1:
         raise ValueError(f"fraction is the share that goes to validation, between 0 and 1; got {fraction!r}")

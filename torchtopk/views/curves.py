@@ -17,7 +17,16 @@ _POINTS = 400
 
 
 def plot_calibration(result: Result, *, bins: int = 15) -> "Figure":
-    """Accuracy against confidence with its 95% interval, above the number of samples in each bin."""
+    """Plot accuracy against confidence, and return the matplotlib `Figure`.
+
+    >>> torchtopk.plot_calibration(result, bins=10).savefig("calibration.png")
+
+    A bin of 20 samples or more has its 95% interval drawn. A lower panel shows how many samples each bin has.
+
+    Args:
+        result: The result to plot.
+        bins: How many bins of equal width to use.
+    """
     table = result.calibration(bins)
     full = [row for row in table if row["count"] >= FEW_SAMPLES]
     sparse = [row for row in table if row["count"] in range(1, FEW_SAMPLES)]

@@ -30,14 +30,23 @@ def plot_predictions(
     count: int = 6,
     seed: int = 0,
 ) -> "Figure":
-    """Each chosen sample's image beside its ten best classes: `plot_predictions(result, dataset).savefig(path)`.
+    """Draw up to 64 images, each beside its best classes and their probabilities.
+
+    >>> images = torch.rand(4, 3, 8, 8)  # these stand for the images that were scored
+    >>> torchtopk.plot_predictions(result, images, select="mistakes").savefig("mistakes.png")
+
+    It draws the classes that the result kept, up to ten an image. Like every plot here, it returns a matplotlib
+    `Figure` and never shows it. Plots use matplotlib's font, so for class names in other scripts, set
+    `rcParams["font.family"]`.
 
     Args:
-        result: From `validate` or `predict`.
-        dataset: What that was given: a Dataset, its DataLoader, or a tensor of images.
-        classes: The names; by default the dataset's `classes`.
-        select: Dataset indices, or `count` samples that are the "worst" (highest loss), the surest "mistakes",
-            the most "unsure", or "random" under `seed`. By default the worst; without labels, the first.
+        result: What `validate` or `predict` returned.
+        dataset: The data that was scored: a Dataset, its DataLoader, or a tensor of images.
+        classes: The class names. The default is the dataset's `classes`.
+        select: Dataset indices, or one of "worst" (highest loss), "mistakes" (the most confident first), "unsure"
+            (least confident) and "random". The default is "worst" or, without labels, the first samples.
+        count: How many samples to draw, unless `select` lists them.
+        seed: The seed for "random".
     """
     samples = result.samples if isinstance(result, Result) else result
     names = Names(classes, dataset, result.num_classes)

@@ -16,7 +16,18 @@ MATRIX_CLASSES = 20  # more do not fit a legible matrix
 
 
 def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
-    """Training against validation loss and accuracy, with the best pass and the onset of overfitting."""
+    """Plot training and validation loss and accuracy over the passes, and return the matplotlib `Figure`.
+
+    >>> validator = torchtopk.Validator(model, data)
+    >>> results = [validator.run(epoch) for epoch in range(3)]
+    >>> torchtopk.plot_history(validator.history).savefig("history.png")
+
+    It marks the best pass, and the first pass after it that is flagged as overfitting. The training curves need
+    `Validator.track`.
+
+    Args:
+        history: A Validator's `history`, with at least one pass.
+    """
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 
     if not history:
@@ -52,7 +63,16 @@ def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
 
 
 def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "Figure":
-    """The confusion matrix; with more than 20 classes, the 20 commonest confusions."""
+    """Plot the confusion matrix, and return the matplotlib `Figure`.
+
+    >>> torchtopk.plot_confusion(result, classes=["cat", "dog", "fox"]).savefig("confusion.png")
+
+    With more than 20 classes, it plots the 20 commonest confusions instead.
+
+    Args:
+        result: The result to plot.
+        classes: The class names, in the order of the outputs.
+    """
     names = Names(classes, count=result.num_classes)
     return _matrix(result, names) if result.num_classes <= MATRIX_CLASSES else _commonest(result, names)
 

@@ -16,9 +16,18 @@ _CHUNK = 10_000
 
 
 def write_predictions(result: Result | Predictions, path: StrPath, *, classes: Sequence[str] | None = None) -> None:
-    """A CSV with a row for each sample, in the dataset's order. It is safe to open in a spreadsheet.
+    """Write a CSV file with a row for each sample, in the dataset's order.
 
-    `result` is from `validate` or `predict`. For the second, there are no columns of labels and loss.
+    >>> torchtopk.write_predictions(result, "predictions.csv", classes=["cat", "dog", "fox"])
+    >>> Path("predictions.csv").read_text("utf-8-sig").split(",")[:7]
+    ['index', 'path', 'true_index', 'true_class', 'loss', 'index_1', 'class_1']
+
+    Text is escaped so that a spreadsheet does not run it as a formula. See docs/formats.md for the columns.
+
+    Args:
+        result: What `validate` or `predict` returned. For `predict` there are no columns of labels and loss.
+        path: The file to write.
+        classes: The class names, in the order of the outputs.
     """
     names = Names(classes, count=result.num_classes)
     name = cache(lambda index: _as_text(names[index]))

@@ -36,14 +36,23 @@ def write_report(
     history: Sequence[Mapping[str, Any]] | None = None,
     about: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a page of findings, tables, plots and mistakes, which needs no network and is under 5 MB.
+    """Write a report on a result as one HTML file, which is under 5 MB and needs no network.
+
+    >>> torchtopk.write_report(result, "report.html", classes=["cat", "dog", "fox"])
+    >>> Path("report.html").exists()
+    True
+
+    The report has findings, the 2,000 weakest classes, groups and confusions with their mistakes a click away, labels
+    to check, and plots of confidence.
 
     Args:
-        dataset: The one that was scored, for the pictures or texts of the mistakes.
-        classes: The names; by default the dataset's `classes`.
-        groups: A group for each item of the dataset, as for `result.by`.
-        history: A Validator's, for the training curves.
-        about: Lines to add to how the figures were obtained, such as `{"model": "resnet18"}`.
+        result: The result to report on.
+        path: The file to write.
+        dataset: The dataset that was scored, for the pictures or texts of the mistakes.
+        classes: The class names. The default is the dataset's `classes`.
+        groups: A group for each item of the dataset, as for `Result.by`.
+        history: A Validator's `history`, for the training curves.
+        about: Lines to add about how the figures were obtained, such as `{"model": "resnet18"}`.
     """
     check_writable(path)
     names = Names(classes, dataset, result.num_classes)

@@ -22,10 +22,20 @@ _places: "weakref.WeakKeyDictionary[nn.Module, Place]" = weakref.WeakKeyDictiona
 
 
 def next_token(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    """For a causal language model: `validate(model, loader, forward=torchtopk.next_token)`.
+    """Score a causal language model on each next token. Pass this function as `forward`.
 
-    A batch is a dict with `input_ids`, as Hugging Face's collators make it, or a tensor of token ids. The output at
-    each position is scored against the token after it. Padding and labels of -100 are left out.
+    >>> language_model = nn.Embedding.from_pretrained(torch.eye(3).roll(1, 1))  # predicts token + 1
+    >>> tokens = torch.tensor([[0, 1, 2, 2]])
+    >>> scored = torchtopk.validate(language_model, [{"input_ids": tokens}], forward=torchtopk.next_token)
+    >>> scored.count_hits(1), scored.count
+    (2, 3)
+
+    The output at each position is scored against the token after it. Positions that `attention_mask` marks as padding
+    and labels of -100 are left out. For an encoder-decoder, or labels that are already shifted, use `per_position`.
+
+    Args:
+        model: A model whose scores have the shape (batch, tokens, vocabulary).
+        batch: A dict with `input_ids`, as Hugging Face's collators make it, or a tensor of token ids.
     """
     if isinstance(batch, list | tuple) and len(batch) != 1:
         raise TypeError(
@@ -38,10 +48,18 @@ def next_token(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def per_position(model: nn.Module, batch: Any, classes: Place | None = None) -> tuple[Tensor, Tensor]:
-    """For a label at each token or pixel, aligned with the outputs: `validate(..., forward=torchtopk.per_position)`.
+    """Score a model that has a label for each token or pixel. Pass this function as `forward`.
 
-    The outputs are `(batch, classes, ...)` or `(batch, ..., classes)`. Where the shapes cannot show which, pass
-    `functools.partial(torchtopk.per_position, classes="first")`, or `"last"`.
+    >>> outputs, mask = torch.zeros(1, 3, 2, 2), torch.tensor([[[0, 0], [0, 2]]])  # 3 classes, 2x2 pixels
+    >>> scored = torchtopk.validate(model, [(outputs, mask)], forward=torchtopk.per_position)
+    >>> scored.count_hits(1), scored.count
+    (3, 4)
+
+    Args:
+        model: A model whose scores have the shape (batch, classes, ...) or (batch, ..., classes).
+        batch: Inputs with their labels, one label for each position of the outputs.
+        classes: Which of those two shapes the scores have. Where the sizes cannot show it, pass
+            `forward=functools.partial(torchtopk.per_position, classes="first")`, or "last".
     """
     labels = labels_of(batch)
     needs_labels = _is_encoder_decoder(model) and isinstance(batch, Mapping)  # to make its decoder's input

@@ -13,9 +13,18 @@ from .wrappers import device_of, unwrap
 
 
 class Restricted(nn.Module):
-    """`model` with every class but `classes` masked, as published ImageNet-A and ImageNet-R scores are made.
+    """A module that wraps a model so that only some of its classes are ranked.
 
-    It returns logits, so the probabilities of the classes that remain sum to 1.
+    >>> restricted = torchtopk.Restricted(model, [1, 2])
+    >>> restricted(scores[:1])
+    tensor([[-inf, 1., 0.]])
+
+    This is how published ImageNet-A and ImageNet-R scores are made. The module returns logits, with -inf for every
+    other class, so the probabilities of the remaining classes sum to 1. Classes keep their indices.
+
+    Args:
+        model: The model to wrap.
+        classes: The indices of the classes to keep.
     """
 
     present: Tensor
