@@ -3,83 +3,98 @@
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, SAMPLE, torchrun
+from support import ROOT, save_images, torchrun
 from torch import nn
-from torch.utils.data import DataLoader
-from torchvision import models, transforms
+from torchvision import models
 
 import torchtopk
 
 PAGES = {path.name: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NET = """from torch import nn
-def build(width):
-    return nn.Sequential(nn.Flatten(), nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
-"""
-
-
-@pytest.fixture
-def names(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    (tmp_path / "net.py").write_text(NET)
-    exec(NET, scope := {})
-    model, plain = scope["build"](16), transforms.ToTensor()
-    dataset = torchtopk.load_dataset("fashion-mnist", SAMPLE, transform=plain)
-    train_set, val_set = torchtopk.split(dataset, 0.1)
-    optimizer, criterion = torch.optim.Adam(model.parameters(), 0.01), nn.CrossEntropyLoss()
-
-    def train_step(images, labels):
-        optimizer.zero_grad()
-        criterion(model(images), labels).backward()
-        optimizer.step()
-
-    return locals() | {
-        "plain_transform": plain,
-        "classes": dataset.classes,
-        "train_loader": DataLoader(train_set, 10, shuffle=True),
-        "val_loader": DataLoader(val_set, 64),
-        "rank": 0,
-        "world_size": 1,
-    }
-
-
-def make_files(names, folder):
-    classes = ["boot", "pullover", "trouser"]
-    for place in ("photos", *(f"val/{name}" for name in classes)):
-        (folder / place).mkdir(parents=True)
-    for index, name in enumerate(classes):
-        for path in (f"val/{name}/{index}.png", f"photos/{index}.png"):
-            transforms.ToPILImage()(names["dataset"][index][0]).save(path)
-    (folder / "labels.csv").write_text("file,label\n0.png,boot\n1.png,pullover\n2.png,trouser\n")
-    for name in ("best.pt", "last.pt"):
-        weights, recipe = models.resnet18(num_classes=3).state_dict(), torchtopk.Recipe(32, 0.5, 0.5)
-        torch.save({"model": weights, "classes": classes, "preprocessing": recipe.to_dict()}, name)
-    torch.save({"model": names["model"].state_dict(), "classes": classes + list("abcdefg")}, "own.pt")
+BLOCK = re.compile(r"```(\w+)\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)  # language, code, what it prints
+NUMBER = r"\d[\d,]*\.\d+"
 
 
 def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+    return [code for written_in, code, _ in BLOCK.findall(text) if written_in == language]
 
 
-@pytest.mark.parametrize(
-    "page", [name for name, text in PAGES.items() if name not in ("recipes.md", "examples.md") and "```python" in text]
-)
-def test_a_page(command, names, tmp_path, page):
-    lines = [line for block in blocks(PAGES[page], "sh") for line in block.splitlines() if line.startswith("torch")]
-    if lines:
-        make_files(names, tmp_path)
-    for words in map(shlex.split, lines):
-        if words[0] == "torchrun":
-            torchrun(2, *words[words.index("-m") :])
-        else:
-            status, _, err = command(*words[1:])
-            assert status == 0, err
-    for block in blocks(PAGES[page], "python"):
-        exec(block, names)
-    assert any(isinstance(value, torchtopk.Result | torchtopk.Validator) for value in names.values())
+def assert_prints(printed, shown):
+    """Figures with decimals may differ a little, as training does from one processor to another."""
+    assert re.sub(NUMBER, "#", printed).split() == re.sub(NUMBER, "#", shown).split()
+    found, expected = ([float(one.replace(",", "")) for one in re.findall(NUMBER, text)] for text in (printed, shown))
+    assert found == pytest.approx(expected, rel=0.05, abs=0.05)
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+
+
+@pytest.fixture
+def names(clone):
+    """A model, its loaders and its training step, as the page on training sets them up."""
+    names = {"rank": 0, "world_size": 1}
+    exec(blocks(PAGES["training.md"], "python")[0], names)
+    return names
+
+
+@pytest.fixture
+def files(clone):
+    """What the commands on the pages name."""
+    save_images(Path("val"), ["bag/0.png", "boot/1.png", "trouser/2.png"])
+    save_images(Path("insects"), ["ant/0.png", "Bee/1.png", "cat/2.png"])
+    save_images(Path("photos"), ["0.png", "1.png", "2.png"])
+    Path("pets.csv").write_text("file,animal,colour\n0.png,cat,black\n1.png,dog,brown\n2.png,rat,white\n")
+    weights, recipe = models.resnet18(num_classes=3).state_dict(), torchtopk.Recipe(32, 0.5, 0.5)
+    torch.save(weights, "weights.pt")
+    torch.save({"model": weights, "preprocessing": recipe.to_dict()}, "best.pt")
+    torch.save(nn.Linear(2, 2), "whole.pt")
+
+
+def run_shell(command, line):
+    words = shlex.split(line)
+    if words[0] == "torchrun":
+        torchrun(2, *words[words.index("-m") :])
+    elif words[0] == "torchtopk":
+        status, _, err = command(*words[1:])
+        assert status == 0, err
+
+
+@pytest.fixture
+def follow(command, capsys):
+    """Runs a page's blocks in order, and checks the output that each shows."""
+
+    def follow(page, names):
+        for language, code, shown in BLOCK.findall(PAGES[page]):
+            if language == "python":
+                capsys.readouterr()
+                exec(code, names)
+                assert_prints(capsys.readouterr().out, shown)
+            elif language == "console":
+                line, _, shown = code.partition("\n")
+                _, out, err = command(*shlex.split(line)[2:])
+                assert_prints(err + out, shown)
+            elif language == "sh":
+                for line in code.splitlines():
+                    run_shell(command, line)
+
+    return follow
+
+
+@pytest.mark.parametrize("page", ["training.md", "command-line.md", "numbers.md"])
+def test_a_page_that_stands_alone(follow, clone, page):
+    follow(page, {})
+
+
+@pytest.mark.parametrize("page", ["README.md", "distributed.md", "questions.md"])
+def test_a_page_that_takes_a_model_and_files_for_granted(follow, names, files, page):
+    follow(page, names)
 
 
 def run_recipe(title, names):
@@ -106,7 +121,7 @@ def test_lightning(names):
             return names["optimizer"]
 
     after = run_recipe("Lightning", names | {"lightning_module": Module()})
-    assert [row["step"] for row in after["validate"].validator.history] == [40, 80, 90]
+    assert [row["step"] for row in after["validate"].validator.history] == [40, 80]
     assert after["trainer"].callback_metrics["val_top1"] == pytest.approx(
         after["validate"].validator.history[-1]["top1"]
     )
@@ -144,25 +159,13 @@ def test_a_schedule_free_optimiser(names):
     assert result.loss == torchtopk.validate(names["model"], names["val_loader"]).loss
 
 
-NUMBER = r"\d[\d,]*\.\d+"
-
-
-def assert_prints(printed, shown):
-    """Figures with decimals may differ a little, as training does from one processor to another."""
-    assert re.sub(NUMBER, "#", printed) == re.sub(NUMBER, "#", shown)
-    found, expected = ([float(one.replace(",", "")) for one in re.findall(NUMBER, text)] for text in (printed, shown))
-    assert found == pytest.approx(expected, rel=0.05)
-
-
 @pytest.mark.parametrize("needs_downloads", [False, True])
-def test_the_examples_print_what_they_show(request, tmp_path, monkeypatch, capsys, needs_downloads):
+def test_the_examples_print_what_they_show(request, clone, capsys, needs_downloads):
     if needs_downloads:
         request.getfixturevalue("downloads")
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    setup, *examples = re.findall(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", PAGES["examples.md"], re.DOTALL)
-    exec(setup[0], names := {})
-    for code, shown in examples:
+    (_, setup, _), *examples = BLOCK.findall(PAGES["examples.md"])
+    exec(setup, names := {})
+    for _, code, shown in examples:
         if ("from_pretrained" in code) == needs_downloads:
             exec(code, names)
             assert_prints(capsys.readouterr().out, shown)
@@ -181,7 +184,7 @@ def test_ema_mixed_precision_and_tensorboard(names, tmp_path):
     assert names["validator"].run().loss == averaged.loss != trained.loss
     assert 0 < abs(names["result"].loss - trained.loss) < 0.05
     (event,) = EventAccumulator(str(tmp_path / "runs/logs/val_top1")).Reload().Scalars("val")
-    assert (event.step, event.value) == (90, pytest.approx(names["result"].accuracy[1]))
+    assert (event.step, event.value) == (80, pytest.approx(names["result"].accuracy[1]))
 
 
 def test_hugging_face(names, tmp_path, imagenet_sample):
