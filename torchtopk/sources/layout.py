@@ -6,25 +6,32 @@ from pathlib import Path
 from .classes import WORDNET_ID
 from .names import ClassList
 from .questions import GIVE_LABELS, Answer, Question
-from .stores.store import Contents
+from .stores.store import ANNOTATIONS, LABEL_FILES, Contents
 from .text import some
 
-LABEL_FILES = ("val_annotations.txt", "labels.csv", "val.txt", "loc_val_solution.csv")
 BY_FOLDER = "folder names"
-_SPLITS = {"val", "valid", "validation", "test", "testing", "eval", "dev"}
+SPLITS = {  # each word for a part of a data set, and the part that it means
+    "train": "train", "training": "train", "test": "test", "testing": "test",
+    "val": "val", "valid": "val", "validation": "val", "eval": "val", "dev": "val",
+}  # fmt: skip
+_TRAINING = {word for word, split in SPLITS.items() if split == "train"}
 
 
 def refuse_parent_of_splits(root: Path, names: list[str]) -> None:
     """`names` are its folders."""
-    scoring, training = _parts(names, _SPLITS), _parts(names, {"train", "training"})
-    splits = [
-        name for name, rest in scoring.items() if rest in training.values() or len(scoring) == len(names) and not rest
-    ]
+    scoring, training = _parts(names, SPLITS.keys() - _TRAINING), _parts(names, _TRAINING)
+    all_are_splits = len(scoring) == len(names)
+    splits = [name for name, rest in scoring.items() if rest in training.values() or (all_are_splits and not rest)]
     if splits:
         raise ValueError(
             f"{root} holds the parts of a data set ({', '.join(sorted([*training, *splits]))}), not classes; "
             f"name the one to score, such as {root / splits[-1]}"
         )
+
+
+def splits_named(name: str) -> set[str]:
+    """`valid_2017` names val."""
+    return {SPLITS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLITS}
 
 
 def _parts(names: list[str], words: set[str]) -> dict[str, list[str]]:
@@ -41,8 +48,10 @@ def find_label_file(root: Path, contents: Contents) -> str | None:
     if len(found) > 1:
         answers = [Answer({"labels": str(root / name)}, "for this one") for name in found]
         raise Question(f"{root} holds several label files", *answers)
-    beside = f"../{LABEL_FILES[0]}"  # of Tiny ImageNet's val/images
-    return found[0] if found else beside if (root / beside).is_file() else None
+    if found:
+        return found[0]
+    beside = f"../{ANNOTATIONS}"
+    return beside if (root / beside).is_file() else None
 
 
 def labels_from_layout(root: Path, images: list[str], classes: ClassList | None) -> tuple[list[str], str]:
@@ -53,7 +62,8 @@ def labels_from_layout(root: Path, images: list[str], classes: ClassList | None)
     if len(loose) < len(images):
         raise ValueError(f"these images in {root} are outside its class folders, and have no label: {some(loose)}")
     labels = [_label_in_name(image.rpartition(".")[0], classes) for image in images]
-    if unnamed := [image for image, label in zip(images, labels, strict=True) if not label]:
+    unnamed = [image for image, label in zip(images, labels, strict=True) if not label]
+    if unnamed:
         problem = f"these images in {root} have no class folder and no class in their names: {some(unnamed)}"
         raise Question(problem, GIVE_LABELS)
     return labels, "file names"
@@ -61,11 +71,19 @@ def labels_from_layout(root: Path, images: list[str], classes: ClassList | None)
 
 def _label_in_name(stem: str, classes: ClassList | None) -> str:
     """`n01440764_tench` or `border_collie_12`. A number alone is a serial number, not a class."""
-    if id_ := WORDNET_ID.search(stem):
+    id_ = WORDNET_ID.search(stem)
+    if id_:
         return id_[0]
-    label = stem if re.search(r"[^\W\d_]", stem) and not stem.startswith("ILSVRC") else ""
-    while not (classes and classes.find(label)) and (serial := re.search(r"[\s._-]*\(?\d+\)?$", label)):
-        label = label[: serial.start()]
-        if classes is None:
-            break
+    has_letters = re.search(r"[^\W\d_]", stem)
+    if not has_letters or stem.startswith("ILSVRC"):
+        return ""
+    if classes is None:
+        return _without_serial(stem)
+    label = stem
+    while not classes.find(label) and _without_serial(label) != label:  # a class's own name may end in a number
+        label = _without_serial(label)
     return label
+
+
+def _without_serial(name: str) -> str:
+    return re.sub(r"[\s._-]*\(?\d+\)?$", "", name)

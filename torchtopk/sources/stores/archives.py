@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..text import some
-from .store import Contents, OpenFile, check_member_size, is_hidden, is_image
+from .store import ANNOTATIONS, LABEL_FILES, Contents, OpenFile, check_member_size, is_hidden, is_image
 
 _LONGEST_LABEL = 1000  # bytes
+_UTF8_FLAG = 0x800
 
 
 class _Member(NamedTuple):
@@ -47,6 +48,10 @@ class Archives:
         names = list(dict.fromkeys(name.removeprefix(prefix) for name in images))
         folders = {name.partition("/")[0] for name, member in within if "/" in name or not member}
         files = [name for name in self._members if "/" not in name and not is_image(name)]
+        beside = _annotations_beside(entries, prefix)
+        if beside and not any(name.lower() in LABEL_FILES for name in files):
+            self._members[ANNOTATIONS] = beside
+            files.append(ANNOTATIONS)
         self.contents = Contents(names, sorted(folders), files)
         if labels:
             self.contents.labels = self._labels_of([prefix + name for name in names], labels)
@@ -87,7 +92,17 @@ def _visible_entries(archive: Path, with_its_name: bool) -> Iterator[_Entry]:
 def _zip_entries(archive: Path) -> Iterator[_Entry]:
     with zipfile.ZipFile(archive) as opened:
         for info in opened.infolist():
-            yield _Entry(info.filename, None if info.is_dir() else _Member(archive, info.filename, info.file_size))
+            yield _Entry(_name_of(info), None if info.is_dir() else _Member(archive, info.filename, info.file_size))
+
+
+def _name_of(info: zipfile.ZipInfo) -> str:
+    """`zip -r` writes UTF-8 without saying so, and zipfile then reads it as code page 437."""
+    if info.flag_bits & _UTF8_FLAG:
+        return info.filename
+    try:
+        return info.filename.encode("cp437").decode("utf-8")
+    except UnicodeError:
+        return info.filename
 
 
 def _tar_entries(archive: Path) -> Iterator[_Entry]:
@@ -125,13 +140,19 @@ def _key(name: str) -> str:
     return f"{folder}/{file.partition('.')[0]}"
 
 
+def _annotations_beside(entries: list[_Entry], prefix: str) -> _Member | None:
+    name = posixpath.normpath(f"{prefix}../{ANNOTATIONS}")
+    return next((entry.member for entry in entries if entry.name == name), None)
+
+
 def _shared_folder(entries: list[_Entry], images: list[str], prefix: str, is_class: Callable[[str], bool]) -> str:
     """The folders around everything, which are there because a folder was packed with its own name."""
     shared = posixpath.commonpath([posixpath.dirname(image.removeprefix(prefix)) for image in images] or [""])
     for folder in filter(None, shared.split("/")):
         here = [entry for entry in entries if entry.name.startswith(prefix)]
         tops = {entry.name.removeprefix(prefix).partition("/")[0] for entry in here}
-        if is_class(folder) or (prefix and len(tops) > 1):
+        has_label_file = any(top.lower() in LABEL_FILES for top in tops)
+        if is_class(folder) or has_label_file or (prefix and len(tops) > 1):
             break
         prefix += f"{folder}/"
     return prefix

@@ -22,7 +22,6 @@ class ArrowFiles:
         self._files = files
         self._file = OpenFile()
         schema = self._schema = _schema_of(files[0])
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         self._image = self._image_column(schema)
 
         paths = {file: _read_column(file, f"{self._image}.path") for file in files}
@@ -35,10 +34,9 @@ class ArrowFiles:
             ]
         self._rows = {name: number for number, name in enumerate(names)}
 
-        label = self._label_column(schema.names, features, label_column)
-        values = [value for file in files for value in _read_column(file, label)]
-        classes = features.get(label, {}).get("names")
-        self.contents = self._labelled(names, values, classes and ClassList(classes).distinct_names())
+        label = self._label_column(label_column)
+        classes = self._classes(label)
+        self.contents = self._labelled(names, self._values(label), classes and ClassList(classes).distinct_names())
 
     def read(self, name: str) -> bytes:
         file, row = self._places[self._rows[name]]
@@ -53,8 +51,22 @@ class ArrowFiles:
     def column(self, heading: str) -> dict[str, Any] | None:
         if heading not in self._schema.names:
             return None
-        values = [value for file in self._files for value in _read_column(file, heading)]
-        return dict(zip(self._rows, values, strict=True))
+        return dict(zip(self._rows, self._values(heading), strict=True))
+
+    def _values(self, heading: str) -> list[Any]:
+        return [value for file in self._files for value in _read_column(file, heading)]
+
+    def _classes(self, heading: str) -> Any:
+        """The column's ClassLabel names, if it has any. They must be the same in every file."""
+        classes = _class_names(self._schema).get(heading)
+        for file in self._files[1:]:
+            own = _class_names(_schema_of(file)).get(heading)
+            if own != classes:
+                raise ValueError(
+                    f"{self._files[0]} and {file} number their classes differently ({some(classes or [None])}; "
+                    f"{some(own or [None])}); score each file by its own path, or cast them to one ClassLabel"
+                )
+        return classes
 
     def _image_column(self, schema: Any) -> str:
         is_struct = _pyarrow().types.is_struct
@@ -65,16 +77,30 @@ class ArrowFiles:
             raise ValueError(f"expected one column of images in {self.root}, got the columns {some(schema.names, 8)}")
         return str(found[0])
 
-    def _label_column(self, headings: list[str], features: dict[str, Any], choice: str | int | None) -> str:
+    def _label_column(self, choice: str | int | None) -> str:
+        headings: list[str] = self._schema.names
         others = [heading for heading in headings if heading != self._image]
-        with_names = [heading for heading in others if "names" in features.get(heading, {})]
-        found = with_names or [heading for heading in others if heading in LABEL_KEYS]
-        if choice is not None:
+        if choice is None:
+            found = self._likely_labels(others)
+        else:
             found = [heading for heading in others if str(choice) in (heading, str(headings.index(heading) + 1))]
         if len(found) != 1:
             answers = [Answer({"label_column": heading}, "if that is the label") for heading in found or others]
             raise Question(f"cannot tell which column of {self.root} is the label", *answers)
         return found[0]
+
+    def _likely_labels(self, headings: list[str]) -> list[str]:
+        """The ClassLabel columns, and those that are called the label unless they only repeat one."""
+        names = _class_names(self._schema)
+        with_names = [heading for heading in headings if heading in names]
+        called_label = [heading for heading in headings if heading in LABEL_KEYS]
+        if any(heading in called_label for heading in with_names):
+            return with_names
+        repeats = []
+        for heading in with_names:
+            numbers, name_of = self._values(heading), dict(enumerate(names[heading]))
+            repeats += [numbers, list(map(name_of.get, numbers))]
+        return with_names + [heading for heading in called_label if self._values(heading) not in repeats]
 
     def _labelled(self, names: list[str], values: list[Any], classes: list[str] | None) -> Contents:
         known = range(len(classes or ()))
@@ -137,6 +163,13 @@ def _open(file: Path) -> Any:
 def _schema_of(file: Path) -> Any:
     with _open(file) as source:
         return source.schema_arrow if file.suffix == ".parquet" else source.schema
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each ClassLabel column."""
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = about.get("info", {}).get("features", {})
+    return {heading: feature["names"] for heading, feature in features.items() if "names" in feature}
 
 
 def _read_column(file: Path, name: str) -> list[Any]:

@@ -10,10 +10,10 @@ from ..text import some
 from .archives import Archives
 from .arrow import ArrowFiles
 from .folder import Folder
-from .store import Store
+from .store import ARCHIVES, Store
 
-_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _MOST_SHARDS = 100_000
+_SHARD = re.compile(r"(?P<split>.*?)(?P<number>\d+)-of-(?P<total>\d+)")
 
 
 def open_store(path: Path, label_column: str | int | None, is_class: Callable[[str], bool]) -> Store:
@@ -30,6 +30,7 @@ def open_store(path: Path, label_column: str | int | None, is_class: Callable[[s
         if folder.contents.images or not packed:
             return folder
         _refuse_several_splits(path, packed)
+        _refuse_missing_shards(packed)
         return _open_files(path, packed, label_column, is_class)
     around = next((parent for parent in path.parents if parent.is_file() and _is_archive(parent.name)), None)
     if around is not None:
@@ -61,6 +62,8 @@ def _matching(pattern: Path) -> list[Path]:
     missing = next((file for file in files or [pattern] if not file.exists()), None)
     if missing is not None:
         raise FileNotFoundError(f"expected a folder or a file of images, but {missing} does not exist")
+    if numbers is None:  # a range names each of its files
+        _refuse_missing_shards(files)
     return files
 
 
@@ -71,8 +74,22 @@ def _refuse_several_splits(folder: Path, files: list[Path]) -> None:
         raise ValueError(f"{folder} holds several sets ({some(splits, 8)}); name one, as '{folder / splits[-1]}*'")
 
 
+def _refuse_missing_shards(files: list[Path]) -> None:
+    """A name such as val-00000-of-00003 says how many shards its folder should hold."""
+    shards = [(file, _SHARD.match(file.name)) for file in files]
+    sets = {(file.parent, shard["split"], shard["total"]): file for file, shard in shards if shard}
+    for (folder, split, total), file in sets.items():
+        beside = (_SHARD.match(other.name) for other in folder.iterdir() if _is_packed(other.name))
+        present = {shard["number"] for shard in beside if shard and (shard["split"], shard["total"]) == (split, total)}
+        if len(present) < int(total):
+            raise ValueError(
+                f"{folder} has only {len(present):,} of the {int(total):,} shards of its set; "
+                f"fetch the others, or name one file to score it alone, as {file}"
+            )
+
+
 def _is_archive(name: str) -> bool:
-    return name.lower().endswith(_ARCHIVES)
+    return name.lower().endswith(ARCHIVES)
 
 
 def _is_packed(name: str) -> bool:

@@ -12,6 +12,9 @@ EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic",
     ".ppm", ".pgm",
 )  # fmt: skip
+ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+ANNOTATIONS = "val_annotations.txt"  # Tiny ImageNet's, which lies beside the folder of images
+LABEL_FILES = (ANNOTATIONS, "labels.csv", "val.txt", "loc_val_solution.csv")
 
 
 @dataclass
