@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from importlib import resources
 
 import pytest
 import torch
@@ -320,3 +321,87 @@ def test_any_file_gives_a_result_or_a_clear_error(tmp_path, role, data):
         assert "given" in str(error) or "label" in str(error) or "class" in str(error)
     else:
         assert len(images.targets + images.unlisted) == 2 and max(images.targets) < len(images.classes)
+
+
+def listed(tmp_path, text, folder="val", count=4, **options):
+    """Images 0.png, 1.png, ... under the label file `text`."""
+    (tmp_path / "l.txt").write_text(text)
+    root = save_images(tmp_path / folder, [f"{number}.png" for number in range(count)])
+    return ImageSet(root, labels=tmp_path / "l.txt", classes=["ant", "bee", "cat"], **options)
+
+
+def rows_in(lead, count=4, shift=0):
+    return "".join(f"{lead}{number}.png {(number + shift) % 3}\n" for number in range(count))
+
+
+@pytest.mark.parametrize(
+    ("folder", "lead", "count"),
+    [("val", "train/", 9), ("val", "train/", 4), ("val", "test2017/", 4), ("val/images", "train/images/", 4),
+     ("photos", "train/", 4), ("val", "batch1/", 9)],
+)  # fmt: skip
+def test_the_label_file_of_another_folder_is_refused(tmp_path, folder, lead, count):
+    with pytest.raises(ValueError, match=f"another folder.*{lead}0.png.*remove"):
+        listed(tmp_path, rows_in(lead, count), folder)
+    assert listed(tmp_path, rows_in("", count), folder).targets == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "text"),
+    [("val", rows_in("/old/place/")), ("photos", rows_in("val/")), ("imagenet_val", rows_in("valid/", 9)),
+     ("val", rows_in("val/test_tube/", 9)), ("photos", rows_in("/training/photos/", 9)),
+     ("val/images", rows_in("train/images/", shift=1) + rows_in("val/images/"))],
+)  # fmt: skip
+def test_leading_folders_that_fit_are_passed_over(tmp_path, folder, text):
+    assert listed(tmp_path, text, folder).targets == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize("marks", ["01", ("False", "True")])
+@pytest.mark.parametrize("flags", [None, [1, 1, 1, 1], [0, 1, 0, 0], [1, 1, 1, 0]])
+def test_one_hot_columns_beside_a_flag(tmp_path, marks, flags):
+    rows = [[f"{number}.png", *(marks[number % 3 == one] for one in range(3))] for number in range(4)]
+    lines = [",".join([*row, marks[flags[number]] if flags else ""]) for number, row in enumerate(rows)]
+    assert listed(tmp_path, "\n".join(["file,ant,bee,cat,is_valid", *lines])).targets == [0, 1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,ant,bee,cat,day,night\n0.png,1,0,0,1,0\n1.png,0,1,0,1,0\n2.png,0,0,1,1,0\n3.png,1,0,0,0,1",
+        "file,ant,bee,sick\n0.png,1,0,1\n1.png,0,1,1\n2.png,0,1,0\n3.png,1,0,0",
+    ],
+)
+def test_one_of_several_one_hot_columns_is_not_offered_as_the_label(tmp_path, text):
+    with pytest.raises(ValueError, match="'ant', 'bee'.*remove") as raised:
+        listed(tmp_path, text)
+    assert "label_column='bee'" not in str(raised.value)
+
+
+@pytest.mark.parametrize("heading", ["file", "photo", "0"])
+def test_row_numbers_beside_a_list_of_images_are_no_labels(tmp_path, heading):
+    root = save_images(tmp_path / "val", ["blue/0.png", "green/b.png", "red/c.png"])
+    (tmp_path / "l.csv").write_text(f",{heading}\n0,red/c.png\n1,blue/0.png")
+    assert ImageSet(root, labels=tmp_path / "l.csv", classes=list(COLOURS)).targets == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "expected"),
+    [("0,1\n1.png,2\n2.png,0", None, [2, 0]), (",0,1\n0,1.png,2\n1,2.png,0", None, [2, 0]),
+     ("0,1,2\n1.png,2,1\n2.png,0,1", 2, [2, 0]), ("0,1,2\n1.png,2,1\n2.png,0,1", 3, [1, 1]),
+     ("0,1\n0,cat\n3,ant", None, [2, 0]), ("0,1\n3,0.0", None, [1, 0])],
+)  # fmt: skip
+def test_pandas_numbers_for_columns_are_no_image(tmp_path, text, column, expected):
+    assert listed(tmp_path, text, label_column=column).targets == expected
+
+
+@pytest.mark.parametrize("text", ["[[1, 0, 0], [0, 1, 0]]", "[[1, 0], [0, 1]]"])
+def test_one_hot_rows_are_no_label_sets(tmp_path, text):
+    (tmp_path / "l.json").write_text(text)
+    with pytest.raises(ValueError, match="one-hot.*\n\n +file,label"):
+        read_labels(tmp_path / "l.json", ["1.png", "2.png"], None)
+
+
+def test_the_published_real_labels_are_read():
+    path = resources.files("timm.data") / "_info" / "imagenet_real_labels.json"
+    if not path.is_file():
+        pytest.skip("this timm does not ship them")
+    assert labels.read_labels(path, path.parent, ["ILSVRC2012_val_00000002.JPEG"], None).label_sets == [[970, 795]]

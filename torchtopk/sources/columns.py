@@ -1,10 +1,11 @@
 """Chooses the columns of a table of labels: the one that names the images, and the one that labels them."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from .classes import WORDNET_ID
 from .finder import Finder
+from .one_hot import read_one_hot
 from .questions import Answer, Question
 from .stores.store import is_image
 from .tables import Table
@@ -37,6 +38,8 @@ def choose_columns(where: str, table: Table, finder: Finder, choice: str | int |
     header, body = (table.header, rows) if table.header else _split_off_header(rows, image, finder)
     columns = [[cells[column] for cells in body] for column in range(width)]
     others = {column: cells for column, cells in enumerate(columns) if column != image and any(cells)}
+    if choice is None and _has_row_numbers(header or rows[0], columns[0]):
+        others.pop(0, None)
     headings = header or [""] * width
     by_heading = {str(one + 1): cells for one, cells in enumerate(columns)} | dict(
         zip(map(heading_of, headings), columns, strict=True)
@@ -45,8 +48,10 @@ def choose_columns(where: str, table: Table, finder: Finder, choice: str | int |
         return Columns(columns[image], None)
 
     found = _label_columns(others, headings, choice)
-    if len(found) != 1 and choice is None and (one_hot := _from_one_hot(where, columns[image], others, headings)):
-        return replace(one_hot, by_heading=by_heading)
+    if len(found) != 1 and choice is None:
+        one_hot = read_one_hot(where, columns[image], others, headings)
+        if one_hot is not None:
+            return Columns(columns[image], one_hot.labels, one_hot.classes, by_heading)
     if len(found) != 1:
         problem = "several columns could be the label" if choice is None else f"it has no column {choice!r}"
         answers = [
@@ -73,7 +78,7 @@ def _image_column(where: str, rows: list[list[str]], header: list[str] | None, f
             places = {cell: finder(cell) for cell in cells}
             named = [cell for cell, place in places.items() if place is not None]
             if named:
-                score = is_image(named[0]), has_image_heading, len(named)
+                score = any(map(is_image, named)), has_image_heading, len(named)
                 evidence[column] = score, [places[cell] for cell in cells]
         if evidence:
             top = max(score for score, _ in evidence.values())
@@ -94,6 +99,8 @@ def _has_image_heading(cells: tuple[str, ...] | list[str], width: int) -> int:
 
 def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tuple[list[str] | None, list[list[str]]]:
     """Titles, and then perhaps a header, come before the first row that looks like data."""
+    if _is_column_numbers(rows, image, finder):
+        return None, rows[1:]
     later_values = [set(column) - {""} for column in zip(*rows[1:_SAMPLE_ROWS], strict=True)]
 
     def is_data(place: int, cells: list[str]) -> bool:
@@ -101,7 +108,7 @@ def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tupl
             return False
         if finder(cells[image]) is not None or is_image(cells[image]):
             return True
-        if sum(map(bool, cells)) < 2 or cells[:2] == ["0", "1"]:  # the second is pandas' header for unnamed columns
+        if sum(map(bool, cells)) < 2:
             return False
         others = [(column, cell) for column, cell in enumerate(cells) if column != image]
         is_repeated = place == 0 and any(cell in later_values[column] for column, cell in others)
@@ -118,6 +125,24 @@ def _split_off_header(rows: list[list[str]], image: int, finder: Finder) -> tupl
     return header, [cells for cells in body if cells[0][:1] != "#" or finder(cells[image]) is not None]  # no comments
 
 
+def _is_column_numbers(rows: list[list[str]], image: int, finder: Finder) -> bool:
+    """Whether the first row is pandas' header for unnamed columns, `0,1,2`, rather than the row of an image 0."""
+    first, *later = rows
+    numbers = first if first[0] else first[1:]
+    if not later or len(first) < 2 or numbers != [str(column) for column in range(len(numbers))]:
+        return False
+    place = finder(first[image])
+    if place is None or not first[0] or is_image(later[0][image]):
+        return True
+    return any(finder(cells[image]) == place and cells != first for cells in later)  # that image has a row of its own
+
+
+def _has_row_numbers(top_row: list[str], first_column: list[str]) -> bool:
+    """As pandas writes them: first, and with no heading."""
+    is_unheaded = any(top_row) and not top_row[0]
+    return is_unheaded and all(map(str.isdecimal, first_column))
+
+
 def _is_headed(cells: list[str]) -> bool:
     return sum(map(bool, cells)) > 1 and any(heading_of(cell) in _IMAGE_HEADINGS for cell in cells)
 
@@ -132,26 +157,6 @@ def _label_columns(others: dict[int, list[str]], headings: list[str], choice: st
     of_ids = [one for one, cells in others.items() if all(map(WORDNET_ID.match, cells[:_SAMPLE_ROWS]))]
     has_row_numbers = any(headings) and not headings[0] and len(others) > 1  # as pandas writes them
     return headed or of_ids or [one for one in others if one or not has_row_numbers]
-
-
-def _from_one_hot(where: str, names: list[str], others: dict[int, list[str]], headings: list[str]) -> Columns | None:
-    """From a column of 0 and 1 for each class."""
-    values = {one: {cell: whole_number(cell or "0") for cell in set(cells)} for one, cells in others.items()}
-    flags = {one: sum(values[one][cell] in (0, 1) for cell in cells) for one, cells in others.items()}
-    binary = [one for one in others if flags[one] >= 0.8 * len(names)]  # a few stray cells show as faulty rows
-    if len(binary) < 2:
-        return None
-    classes = [headings[one] or str(place) for place, one in enumerate(binary)]
-    marked: list[list[str]] = [[] for _ in names]
-    for name, one in zip(classes, binary, strict=True):
-        for row in (row for row, cell in enumerate(others[one]) if values[one][cell] != 0):
-            marked[row].append(name)
-    faulty = [f"{name}: {len(found)}" for name, found in zip(names, marked, strict=True) if len(found) != 1]
-    if len(faulty) >= len(names) / 2:  # unrelated flags, one of which may be the label
-        return None
-    if faulty:
-        raise ValueError(f"{where} has a column for each class, but these rows have not one 1 in them: {some(faulty)}")
-    return Columns(names, [found[0] for found in marked], classes)
 
 
 def _without_boxes(labels: list[str]) -> list[str]:

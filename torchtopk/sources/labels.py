@@ -9,6 +9,7 @@ from typing import Any
 
 from .columns import Columns, choose_columns, heading_of
 from .finder import SEVERAL, Finder, fold
+from .leads import find_rows
 from .stores.store import EXTENSIONS
 from .tables import Table, is_structured, parse, separators_in, table_of
 from .text import read_text, rows, some
@@ -54,7 +55,7 @@ def read_labels(source: Path | Mapping[Any, Any], root: Path, images: list[str],
     for table in tables:
         columns = choose_columns(where, table, finder, column)
         if columns is not None:
-            return _assign(where, columns, finder, fold(root.resolve().name))
+            return _assign(where, columns, finder, root)
     start = some(line for line in text[:1000].splitlines() if line.strip()) if text else some(map(str, _keys(source)))
     raise ValueError(
         f"{where}: expected rows of an image's name and its label, but none names an image. It starts with "
@@ -106,9 +107,9 @@ def _refuse_bare_numbers(path: Path, text: str, images: list[str]) -> None:
         )
 
 
-def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listing:
+def _assign(where: str, columns: Columns, finder: Finder, root: Path) -> Listing:
     """The file may list only some of the folder's images, or more than it has; but not both."""
-    places = _find_all(columns.names, finder, folder)
+    places = find_rows(where, columns.names, finder, root)
     labels = columns.labels or columns.names
     row_of: list[int | None] = [None] * len(finder.images)
     absent, unclear, conflicts = {}, [], []
@@ -117,10 +118,12 @@ def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listin
             absent[name] = label
         elif place == SEVERAL:
             unclear.append(name)
-        elif (earlier := row_of[place]) is None or not labels[earlier]:
-            row_of[place] = row
-        elif columns.labels and label and fold(label) != fold(labels[earlier]):
-            conflicts.append(f"{name}: {labels[earlier]} / {label}")
+        else:
+            earlier = row_of[place]
+            if earlier is None or not labels[earlier]:
+                row_of[place] = row
+            elif columns.labels and label and fold(label) != fold(labels[earlier]):
+                conflicts.append(f"{name}: {labels[earlier]} / {label}")
 
     images = [image for image, row in zip(finder.images, row_of, strict=True) if row is not None]
     unlisted = [image for image, row in zip(finder.images, row_of, strict=True) if row is None]
@@ -140,28 +143,30 @@ def _assign(where: str, columns: Columns, finder: Finder, folder: str) -> Listin
     return Listing(images, own_labels, None, list(absent.values()), columns.classes, rows, columns.by_heading)
 
 
-def _find_all(names: list[str], finder: Finder, folder: str) -> list[int | None]:
-    """Where some rows lead through `folder`, as val/0.jpg does, then train/0.jpg is another image."""
-    places, leads = finder.find_all(names)
-    own_leads = {lead for lead in set(leads.values()) if folder in lead.split("/")}
-    for row, lead in leads.items():
-        if own_leads and lead not in own_leads:
-            places[row] = None
-    return places
-
-
 def _is_lists_of_indices(value: Any) -> bool:
     return type(value) is list and all(type(one) is list and all(type(i) is int for i in one) for one in value)
 
 
+def _refuse_one_hot(where: str, value: list[list[int]], images: list[str]) -> None:
+    repeating = [row for row in value if len(set(row)) < len(row)]
+    is_one_hot_of_two = all(sorted(row) == [0, 1] for row in value)
+    if value and (repeating or is_one_hot_of_two):
+        raise ValueError(
+            f"{where}: expected each image's acceptable classes, as in ImageNet-ReaL, but rows such as "
+            f"{some(repeating or value, 2)} look one-hot or repeat a class. " + _WAY_OUT.format(image=images[0])
+        )
+
+
 def _label_sets(where: str, value: list[list[int]], images: list[str]) -> list[list[int]]:
     """As ImageNet-ReaL has them: entry i is for the image with the number i + 1, wherever that is in the folder."""
+    _refuse_one_hot(where, value, images)
     numbers = {}
     for image in images:
         match = re.search(r"val_(\d+)|(?<![\dn])(\d+)\.\w+$", image.rpartition("/")[2])
         numbers[image] = int(match[1] or match[2]) if match else 0
     counts = Counter(numbers.values())
-    unplaced = [image for image, number in numbers.items() if not 1 <= number <= len(value) or counts[number] > 1]
+    listed = range(1, len(value) + 1)
+    unplaced = [image for image, number in numbers.items() if number not in listed or counts[number] > 1]
     if unplaced:
         raise ValueError(
             f"{where} has labels for images 1 to {len(value):,}, so each image needs its own such number in its name, "
