@@ -157,3 +157,78 @@ def test_missing_pyarrow_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
         ImageSet(tmp_path / "a.parquet")
+
+
+@pytest.mark.parametrize("around", ["", "set/"])
+def test_a_label_file_beside_the_only_folder_of_an_archive(tmp_path, around):
+    members = {f"{around}images/red_1.png": None, f"{around}labels.csv": "file,label\nred_1.png,green"}
+    assert ImageSet(zipped(tmp_path / "a.zip", members), classes=CLASSES).targets == [1]
+
+
+def test_tiny_imagenet_is_found_from_either_folder_of_an_archive(tmp_path):
+    path = zipped(tmp_path / "a.zip", {"val/images/0.png": None, "val/val_annotations.txt": "0.png\tgreen"})
+    assert [ImageSet(path / inside, classes=CLASSES).targets for inside in ("val", "val/images")] == [[1], [1]]
+
+
+def test_an_archives_name_chooses_among_the_splits_of_a_label_file(tmp_path):
+    labels = {"train/0.png": "blue", "val/0.png": "red"}
+    assert ImageSet(zipped(tmp_path / "val.zip", {"0.png": None}), labels=labels, classes=CLASSES).targets == [2]
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("čmelák", "utf-8"), ("café", "cp437")])
+def test_names_in_a_zip_that_does_not_say_its_encoding(tmp_path, name, encoding):
+    stand_in = "x" * len(name.encode(encoding))
+    path = zipped(tmp_path / "a.zip", {f"{stand_in}/a.png": None, "ant/a.png": None})
+    path.write_bytes(path.read_bytes().replace(stand_in.encode(), name.encode(encoding)))
+    images = ImageSet(path, classes=["ant", name])
+    assert images.targets == [1, 0] and images.image(0).size == (12, 10)
+
+
+def parquet(path, columns, names):
+    """`names` has the class list of each column that is a ClassLabel."""
+    import pyarrow.parquet
+
+    path.parent.mkdir(exist_ok=True)
+    files = [{"bytes": b"", "path": f"{row}.png"} for row in range(len(columns["label"]))]
+    features = {column: {"names": listed, "_type": "ClassLabel"} for column, listed in names.items()}
+    about = {"huggingface": json.dumps({"info": {"features": features}})}
+    pyarrow.parquet.write_table(pyarrow.table({"image": files, **columns}, metadata=about), path)
+    return path
+
+
+def test_a_plain_label_column_rivals_a_class_label(tmp_path):
+    path = parquet(tmp_path / "a.parquet", {"label": [0, 1], "noisy": [0, 2]}, {"noisy": CLASSES})
+    with pytest.raises(ValueError, match="(?s)label_column='noisy'.*label_column='label'"):
+        ImageSet(path, classes=CLASSES)
+    assert ImageSet(path, classes=CLASSES, label_column="label").targets == [0, 1]
+    for same in ([0, 2], ["blue", "red"]):
+        path = parquet(tmp_path / "b.parquet", {"label": same, "kind": [0, 2]}, {"kind": CLASSES})
+        assert ImageSet(path, classes=CLASSES).targets == [0, 2]
+
+
+def test_shards_with_different_class_names_are_refused(tmp_path):
+    parquet(tmp_path / "val-0.parquet", {"label": [0, 1]}, {"label": CLASSES})
+    second = parquet(tmp_path / "val-1.parquet", {"label": [0, 1]}, {"label": CLASSES[1:]})
+    with pytest.raises(ValueError, match="val-0.parquet and .*val-1.parquet number their classes differently"):
+        ImageSet(tmp_path, classes=CLASSES)
+    assert ImageSet(second, classes=CLASSES).targets == [1, 2]
+
+
+def test_a_folder_that_lacks_some_of_its_shards_is_refused(tmp_path):
+    first = parquet(tmp_path / "val-00000-of-00002-ab12.parquet", {"label": [0, 1]}, {"label": CLASSES})
+    for path in (tmp_path, tmp_path / "val-*"):
+        with pytest.raises(ValueError, match="only 1 of the 2 shards"):
+            ImageSet(path)
+    assert len(ImageSet(first)) == 2
+    shutil.copy(first, tmp_path / "val-00001-of-00002-cd34.parquet")
+    assert (len(ImageSet(tmp_path)), len(ImageSet(tmp_path / "val-00000*"))) == (4, 2)
+
+
+def test_the_order_of_class_names_that_are_numbers_is_one_reading(tmp_path):
+    path = parquet(tmp_path / "a.parquet", {"label": [0, 1, 2]}, {"label": ["2", "0", "1"]})
+    with pytest.raises(ValueError, match="(?s)class_order='index'.*classes=FILE.*own order.*'2', '0', '1'"):
+        ImageSet(path)
+    (tmp_path / "FILE").write_text("2\n0\n1")
+    assert ImageSet(path, classes=tmp_path / "FILE").targets == [0, 1, 2]
+    assert ImageSet(path, class_order="index").targets == [2, 0, 1]
+    assert ImageSet(parquet(path, {"label": [0, 1, 2]}, {"label": ["1", "2", "3"]}), num_classes=3).targets == [0, 1, 2]

@@ -132,6 +132,8 @@ def _without_list(labels: list[str], known: Outputs, own_order: list[str] | None
     numbers = by_number(names, known.count)
     count = known.count or (max(numbers.values()) + 1 if numbers else len(names))
     readings = _readings(names, numbers, count, own_order)
+    if own_order is not None and known.order is None and known.trained_order not in readings:
+        _refuse_rival_order(names, count, readings, own_order)
     order = known.order or _only_order(names, count, readings, known, in_folders or numbers is None)
     if order not in readings:
         raise Question(f"the labels ({some(names)}) do not fit {count:,} outputs in {order} order", GIVE_CLASSES)
@@ -150,9 +152,27 @@ def _readings(
     readings = {}
     if numbers is not None and max(numbers.values()) < min(count, _MOST_NUMBERED):
         readings["index"] = numbers
-    elif own_order is not None and len(own_order) == count and set(names) <= set(own_order):
+    elif own_order is not None and _fits(own_order, names, count):
         readings["index"] = in_order(own_order)
-    return readings | by_name(names) if len(names) <= count <= _MOST_NUMBERED else readings
+    has_room = len(names) <= count
+    if has_room and count <= _MOST_NUMBERED:
+        readings |= by_name(names)
+    return readings
+
+
+def _fits(own_order: list[str], names: list[str], count: int) -> bool:
+    return len(own_order) == count and set(names) <= set(own_order)
+
+
+def _refuse_rival_order(names: list[str], count: int, readings: dict[str, Numbering], own_order: list[str]) -> None:
+    """Where the data lists its classes as "2", "0", "1", the class "2" may be output 2 or output 0."""
+    if not _fits(own_order, names, count) or readings.get("index") in (None, in_order(own_order)):
+        return
+    raise Question(
+        "the data's class names are numbers, but not in their order, so nothing says which output is which class",
+        *answers_for(readings),
+        Answer(GIVE_CLASSES.options, f"if training kept the data's own order: {some(own_order, 6)}, one a line"),
+    )
 
 
 def _only_order(names: list[str], count: int, readings: dict[str, Numbering], known: Outputs, were_sorted: bool) -> str:
