@@ -342,3 +342,40 @@ def test_a_recorded_recipe_says_how_training_read_photos(figures, sideways):
         arguments = trained_on(["a", "b"], {"preprocessing": recipe.to_dict()}, copies=1)[:-6]
         assert figures(*arguments)["about"]["rotated"].endswith("upright") == upright
         assert ImageFiles(sideways, recipe.transform())[0].shape == shape
+
+
+@pytest.mark.parametrize(
+    ("given", "when", "expected"),
+    [(["--size", 32], "Resize((32, 32))", "resize 32x32 (bilinear)"),
+     (["--size", 32], "CenterCrop(32)", "resize 32 (bilinear)"),
+     (["--size", 32, "--interpolation", "nearest"], "CenterCrop(32)", "resize 32 (nearest)"),
+     (["--crop", 0.5], "CenterCrop(N)", "resize 64 (bilinear), crop 32")],
+)  # fmt: skip
+def test_the_lines_offered_for_resize_do_what_it_does(ask, figures, given, when, expected):
+    trained_on(["a", "b"], copies=1)
+    torch.save(timm.create_model("resnet10t", num_classes=2).state_dict(), "c.pt")  # whose recipe is bicubic
+    line = ask("eval", "c.pt", "--model", "timm/resnet10t", "--data", "val", *given)(when)
+    assert expected in figures(*("32" if word == "N" else word for word in line))["about"]["preprocessing"]
+
+
+@pytest.mark.parametrize(
+    ("holder", "entry"), [("config", [{"name": name} for name in ORDER]), ("meta", {"ant": 1, "bee": 3, "cat": 7})]
+)
+def test_a_class_list_that_cannot_be_read_is_asked_for(ask, top1, tmp_path, holder, entry):
+    line = ask(*trained_on(ORDER, {holder: {"classes": entry}}))("names of the model's outputs")
+    (tmp_path / "FILE").write_text("\n".join(ORDER))
+    assert f"{holder}.classes" in ask.message and top1(*line) == 1
+
+
+@pytest.mark.parametrize(("key", "order"), [("label2id", ORDER), ("classes", ORDER), ("label2id", ["2", "0", "1"])])
+def test_class_indices_may_be_written_as_text(top1, key, order):
+    assert top1(*trained_on(order, {"config": {key: {name: str(index) for index, name in enumerate(order)}}})) == 1
+
+
+def test_a_question_in_a_worker_is_shown_as_flags():
+    from torchtopk.cli.messages import explain
+
+    save("val/a/0.png", Image.fromarray(np.full((8, 8), 3000, np.uint16)))
+    with pytest.raises(ValueError, match="Original Traceback") as raised:
+        next(iter(DataLoader(ImageFiles("val", transforms.ToTensor()), num_workers=1)))
+    assert "# if the images have 12 bits\n  torchtopk eval --value-range 0 4095\n" in explain(raised.value, ["eval"])

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from ..sources.questions import Question
+from ..sources.questions import Question, question_in
 from ..views.names import printable
 
 
@@ -22,7 +22,9 @@ def _message(error: Exception, arguments: Sequence[str]) -> str:
     if "Original Traceback" in text:  # from a DataLoader's worker; the cause follows the last indented frame
         after_frames = text.rpartition('  File "')[2].split("\n")
         start = next(line for line, one in enumerate(after_frames) if line and not one.startswith(" "))
-        return "\n".join(after_frames[start:]).partition(": ")[2]
+        cause = "\n".join(after_frames[start:]).partition(": ")[2]
+        question = question_in(cause)
+        return cause if question is None else _message(question, arguments)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, ValueError | OSError | ImportError):

@@ -38,12 +38,12 @@ def imagenet_lines() -> tuple[str, ...]:
     return tuple(resources.files(__package__).joinpath("imagenet.txt").read_text("utf-8").splitlines())
 
 
-def read_classes(source: Any) -> Entries:
-    """From a path, a list, `{index: name}` or `{name: index}`."""
+def read_classes(source: Any, where: str = "the class list") -> Entries:
+    """From a path, a list, `{index: name}` or `{name: index}`. An error calls one that is no file `where`."""
     if isinstance(source, Entries):
         return source
     if not isinstance(source, str | PathLike):
-        return _from_value(source, "the class list")
+        return _from_value(source, where)
     path = Path(source)
     text = read_text(path, MAX_CLASS_BYTES)
     return _from_value(parse(path, text), str(path)) if is_structured(path, text) else _from_lines(path, text)
@@ -64,6 +64,8 @@ def _from_value(value: Any, where: str) -> Entries:
         return _in_order([(int(index), name) for name, index in value.items()], where)
     if all(str(index).strip().isdecimal() for index in value):
         return _in_order([(int(index), name) for index, name in value.items()], where)
+    if all(str(index).strip().isdecimal() for index in value.values()):
+        return _in_order([(int(index), name) for name, index in value.items()], where)
     raise ValueError(f'{where}: expected {{"0": "name"}}, {{"name": 0}} or id2label, got keys {some(value)}')
 
 

@@ -7,24 +7,37 @@ from typing import Any
 
 from ..recipes import Recipe
 from .classes import Entries, read_classes
-from .questions import Answer, Question
+from .questions import GIVE_CLASSES, Answer, Question
 from .unpickle import Inert
 
 _CLASS_LISTS = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label", "label2id", "CLASSES")
+_BY_NAME = ("class_to_idx", "label2id")
 _HOLDERS = ("hyper_parameters", "config", "cfg", "meta", "dataset_meta", "metadata")
 _DEPTH = 3
 
 
-def find_classes(holder: Any, depth: int = _DEPTH) -> Entries | None:
+def find_classes(holder: Any, within: tuple[str, ...] = ()) -> Entries | None:
     """The class list among the entries or attributes of `holder`, or of the configurations in it."""
     entries = _entries_of(holder)
-    for listed in map(entries.get, _CLASS_LISTS):
+    for key in _CLASS_LISTS:
+        listed = entries.get(key)
         if isinstance(listed, Sized) and not isinstance(listed, str) and len(listed):
-            names = read_classes(listed)
+            names = _read_entry(listed, (*within, key))
             if not all(re.fullmatch(r"LABEL_\d+", name) for name in names):  # transformers' stand-ins
                 return names
-    inner = (find_classes(entries[name], depth - 1) for name in _HOLDERS if depth and name in entries)
+    if len(within) == _DEPTH:
+        return None
+    inner = (find_classes(entries[name], (*within, name)) for name in _HOLDERS if name in entries)
     return next(filter(None, inner), None)
+
+
+def _read_entry(listed: Any, keys: tuple[str, ...]) -> Entries:
+    if keys[-1] in _BY_NAME and isinstance(listed, Mapping):  # {"2": "0"} could otherwise be read either way
+        listed = {name: int(index) if str(index).isdecimal() else index for name, index in listed.items()}
+    try:
+        return read_classes(listed, f"its entry {'.'.join(keys)}")
+    except ValueError as error:
+        raise Question(f"the class list saved with the model cannot be read ({error})", GIVE_CLASSES) from None
 
 
 def stored_recipe(metadata: Mapping[str, Any]) -> Recipe | None:

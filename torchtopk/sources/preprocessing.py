@@ -53,12 +53,28 @@ class Preprocessing:
 
     def _ask(self, pretrained: Recipe, changes: dict[str, Any]) -> Question:
         side = changes.get("size", Blank("N"))
-        usual = {name: list(getattr(pretrained, name)) for name in ("mean", "std") if name not in changes}
-        kept = "with the pretrained weights' crop fraction" if "size" in changes else f"kept {pretrained}"
+        usual: dict[str, Any] = {
+            name: list(getattr(pretrained, name)) for name in ("mean", "std") if name not in changes
+        }
+        if pretrained.interpolation != "bilinear" and "interpolation" not in changes:
+            usual["interpolation"] = "bilinear"  # Resize's default
+        if "size" in changes:
+            kept = "resized with the pretrained weights' crop fraction"
+        else:
+            kept = f"kept {pretrained.changed(**changes)}"
+
+        if "crop" in changes:  # which cannot be given together with `resize`
+            resized = f"{side} / {changes['crop']:g}"
+            resized = f"({resized}, {resized})" if pretrained.squash else resized
+            resizings = [Answer({"size": side} | usual, f"if it used Resize({resized}) and CenterCrop({side})")]
+        else:
+            resizings = [
+                Answer({"resize": [side, side], "size": side} | usual, f"if it used Resize(({side}, {side}))"),
+                Answer({"resize": side, "size": side} | usual, f"if it used Resize({side}) and CenterCrop({side})"),
+            ]
         return Question(
             f"{self.doubt}, so nothing says how its images were resized and normalised",
-            Answer({"preprocessing": "pretrained"}, f"if training {'resized ' if 'size' in changes else ''}{kept}"),
-            Answer({"resize": [side, side], "size": side} | usual, f"if it used Resize(({side}, {side}))"),
-            Answer({"resize": side, "size": side} | usual, f"if it used Resize({side}) and CenterCrop({side})"),
+            Answer({"preprocessing": "pretrained"}, f"if training {kept}"),
+            *resizings,
             _OWN_TRANSFORM,
         )
