@@ -19,7 +19,8 @@ def import_factory(spec: str) -> Callable[..., Any]:
         raise ValueError(f"expected file.py:name or package.module:name, got {spec!r}")
     source, _, name = spec.rpartition(":")
     module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
-    if not callable(factory := getattr(module, name, None)):
+    factory = getattr(module, name, None)
+    if not callable(factory):
         raise ValueError(f"{source} has no function or class named {name!r}")
     return factory
 

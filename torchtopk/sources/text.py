@@ -69,7 +69,8 @@ def _encoding_of(raw: IO[bytes]) -> str:
 def parse_json(path: Path, text: str) -> Any:
     def no_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         merged = dict(pairs)
-        if repeated := [key for key, value in pairs if merged[key] is not value and merged[key] != value]:
+        repeated = [key for key, value in pairs if merged[key] is not value and merged[key] != value]
+        if repeated:
             raise ValueError(f"these keys have conflicting values: {some(repeated)}")
         return merged
 
@@ -100,8 +101,9 @@ def rows(path: Path, text: str | TextIO, separator: str) -> Iterator[Row]:
     )
     try:
         for cells in reader:
-            if any(cells := list(map(str.strip, cells))):
-                yield reader.line_num, cells
+            stripped = list(map(str.strip, cells))
+            if any(stripped):
+                yield reader.line_num, stripped
     except csv.Error as error:
         raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
 
