@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset, TensorDataset
 from tqdm import tqdm
 
-from torchtopk import Validator, validate
+from torchtopk import Validator, next_token, validate
 
 COLLECTIVES = "all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object", "broadcast_object_list"
 
@@ -204,6 +204,8 @@ def scenarios(rank, world, device):
             yield ("hub", shards, dispatch), partial(accelerated, hub_stream(shards), dispatch_batches=dispatch)
     yield "wrapped", partial(check, Wrapper(sharded(eleven, 4, shuffle=False)))
     yield "wrapped, reversed", partial(check, Wrapper(sharded(eleven), lambda loader: reversed(list(loader))))
+    tokens = Wrapper(sharded(TensorDataset(torch.arange(33).view(11, 3) % 4)))
+    yield "wrapped tokens", partial(validate, nn.Embedding(4, 4).to(device), tokens, forward=next_token)
     yield "stock criterion", partial(measured, WEIGHTED, rank, world)
     yield "own criterion", partial(measured, lambda *batch: WEIGHTED(*batch), rank, world)
     yield "sums", partial(check, sharded(eleven), samples=False)

@@ -127,6 +127,10 @@ def test_measures_the_criterion_and_groups_are_exact(ranks, name):
         assert name == "own criterion" or tracked == pytest.approx(expected.criterion)
 
 
+def test_padding_is_found_where_there_are_no_labels(ranks):
+    assert {one.count for one in outcomes(ranks, "wrapped tokens")} == {22}
+
+
 def test_padding_that_cannot_be_found_is_reported(ranks):
     padded = -11 % len(ranks)
     assert {(one.count, one.repeated) for one in outcomes(ranks, "wrapped, reversed")} == {(11 + padded, padded)}

@@ -109,3 +109,25 @@ def test_predict_takes_a_tokenizers_output(downloads):
     ]
     with pytest.raises(TypeError, match="return_tensors"):
         predict(model, tokenizer(texts))
+
+
+def focal(outputs, labels):
+    losses = cross_entropy(outputs, labels, reduction="none")
+    return ((1 - (-losses).exp()) * losses).mean()
+
+
+@pytest.mark.parametrize("samples", [True, False])
+def test_a_criterion_of_ones_own_is_not_given_the_padding(samples):
+    model, tokens = nn.Embedding(9, 9), torch.randint(9, (4, 5))
+    result = validate(model, list(tokens.split(3)), forward=next_token, criterion=focal, samples=samples)
+    assert result.criterion == pytest.approx(focal(model(tokens)[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()).item())
+
+
+def test_a_criterion_that_may_need_whole_images_is_refused():
+    outputs, masks = torch.randn(2, 3, 4, 5), torch.randint(3, (2, 4, 5))
+    with pytest.raises(ValueError, match="whole images"):
+        validate(nn.Identity(), [(outputs, masks)], forward=per_position, criterion=focal)
+    result = validate(
+        nn.Identity(), [(outputs, masks)], forward=lambda model, batch: per_position(model, batch), criterion=focal
+    )
+    assert result.criterion == pytest.approx(focal(outputs, masks).item())

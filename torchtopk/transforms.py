@@ -43,7 +43,14 @@ def read_stages(transform: Any) -> Stages | None:
     # A dtype for each type of tensor would tell a plain batch from the dataset's Image.
     if steps or any(isinstance(getattr(step, "dtype", None), dict) for step in on_values):
         return None
+    if any(map(_differs_by_pixel, on_values)):
+        return None
     return Stages(on_image, on_bytes, scaling + on_values)
+
+
+def _differs_by_pixel(step: Any) -> bool:
+    """As a Normalize does that subtracts a mean image."""
+    return any(torch.as_tensor(getattr(step, name, 0)).ndim > 1 for name in ("mean", "std"))
 
 
 def as_recipe(stages: Stages, is_grey: bool, upright: bool) -> Recipe | None:

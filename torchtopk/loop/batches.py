@@ -76,22 +76,27 @@ def count_samples(batch: Any) -> int | None:
 
 
 def class_indices(labels: Any) -> NDArray[np.int64] | None:
-    """`labels` as an array, if they are one integer a sample and can be read without waiting for a device."""
+    """`labels` as an array, if they are one whole number a sample and can be read without waiting for a device."""
     if isinstance(labels, Tensor):
-        readable = labels.is_cpu and labels.layout == torch.strided and not labels.is_floating_point()
-        labels = labels.numpy() if readable else None
+        is_readable = labels.is_cpu and labels.layout == torch.strided
+        labels = _as_array(labels) if is_readable else None
     elif isinstance(labels, list | tuple):
-        labels = np.array([int(label) for label in labels]) if all(map(_is_integer, labels)) else None
-    if isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind in "iub":
-        return labels.astype(np.int64, copy=False)
-    return None
+        labels = np.array([float(label) for label in labels]) if all(map(_is_number, labels)) else None
+    if not isinstance(labels, np.ndarray) or labels.ndim != 1:
+        return None
+    is_whole = labels.dtype.kind == "f" and np.isfinite(labels).all() and not (labels % 1).any()  # as BCE takes them
+    return labels.astype(np.int64, copy=False) if is_whole or labels.dtype.kind in "iub" else None
 
 
 def labels_in(batch: Any) -> NDArray[np.int64] | None:
     return class_indices(label_of(batch))
 
 
-def _is_integer(label: Any) -> bool:
+def _as_array(labels: Tensor) -> NDArray[Any]:
+    return labels.detach().double().numpy() if labels.is_floating_point() else labels.numpy()
+
+
+def _is_number(label: Any) -> bool:
     if isinstance(label, Tensor):
-        return label.ndim == 0 and label.is_cpu and not label.is_floating_point()
-    return isinstance(label, int | np.integer)
+        return label.ndim == 0 and label.is_cpu
+    return isinstance(label, int | float | np.integer | np.floating)

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from ..scoring.criterion import Criterion, outputs_for
+from ..scoring.criterion import Criterion, is_users_own, outputs_for
 from ..scoring.inputs import positive
 from ..scoring.totals import Scoring
 from .model.context import Context
+from .model.positions import is_per_position
 
 Forward = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -42,6 +43,12 @@ class Options:
             raise TypeError(f"forward must be a function of (model, batch), got {self.forward!r}")
         if self.criterion is not None and not callable(self.criterion):
             raise TypeError(f"criterion must be a function of (outputs, targets), got {self.criterion!r}")
+        if is_per_position(self.forward) and is_users_own(self.criterion):
+            raise ValueError(
+                "per_position makes a row of each pixel or token, so a criterion that needs whole images or sequences, "
+                "as Dice does, would be wrong. If yours takes such rows, pass "
+                "forward=lambda model, batch: torchtopk.per_position(model, batch)"
+            )
         if self.context is not None and (not callable(self.context) or hasattr(type(self.context), "__enter__")):
             raise TypeError(
                 "context must be a function that returns a context manager, such as ema.average_parameters "

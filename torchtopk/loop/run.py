@@ -32,7 +32,7 @@ from .distributed.merge import gather_parts, merge
 from .distributed.sameness import StreamContent
 from .distributed.sharing import Share, share_out, should_merge
 from .model.fast import Work, speed_up
-from .model.isolation import isolated
+from .model.isolation import isolated, with_criterion_isolated
 from .model.restrict import count_ranked
 from .model.step import ModelStep, Step
 from .model.wrappers import device_of, is_sharded
@@ -51,6 +51,7 @@ def run(model: nn.Module, data: Any, options: Options, cache: Cache | None = Non
     device = device_of(model) if options.device is None else torch.device(options.device)
     this_pass = _Pass(model, data, options, device, cache, bars, labelled)
     work = this_pass.on_all_ranks if should_merge(options.distributed, data) else this_pass.alone
+    work = partial(with_criterion_isolated, work, options.criterion, device)
     return isolated(work, model, device, holders=[data, options.forward, options.criterion])
 
 

@@ -1,5 +1,6 @@
 """The figures of the training batches since the last pass."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ..scoring.outputs import ScorePicker
 from ..scoring.scorer import Scorer
 from ..scoring.sums import Sums
 from .distributed.collectives import Ranks
+from .model.isolation import with_criterion_isolated
 from .model.positions import as_rows
 from .model.step import with_own_padding
 from .options import Options
@@ -31,7 +33,8 @@ class Tracker:
     def add(self, outputs: Any, targets: Any) -> None:
         rows = as_rows(self._options.forward, self._model, outputs, targets)
         outputs, targets = rows or (self._pick(outputs, targets), targets)
-        self._scorer.update(outputs, with_own_padding(targets, self._options))
+        update = partial(self._scorer.update, outputs, with_own_padding(targets, self._options))
+        with_criterion_isolated(update, self._options.criterion, getattr(outputs, "device", None))
 
     def figures(self, ranks: Ranks | None) -> dict[str, float | None]:
         """Of all ranks together, if `ranks` is given. Each is None if nothing was tracked."""

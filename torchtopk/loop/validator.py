@@ -92,7 +92,7 @@ class Validator:
         self._monitor.check(self._options, None if classes is None else len(classes))
         self._cache = Cache.for_setting(cache, data)
         self._tracker = Tracker(model, self._options)
-        self._saver = None if save_best is None else BestSaver(save_best, model, data, self._options)
+        self._saver = None if save_best is None else BestSaver(save_best, model, self._options)
 
     def step(self, n: int | None = None) -> Result | None:
         """Count a training step. Validate and return the `Result` if a pass is due, and otherwise return None.
@@ -231,9 +231,9 @@ class Validator:
             ranks = Ranks(device_of(self.model))
         if ranks is None:
             if row["best"]:
-                saver.save(result, row)
+                saver.save(self.model, self.data, result, row)
             return
         with ranks.failing_together():
             if ranks.numbers(row["best"])[0]:
-                saver.save(result, row)
+                saver.save(self.model, self.data, result, row)
             ranks.numbers(0)  # so that any rank may read the file afterwards

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ Criterion = Callable[[Any, Any], Any]
 MAX_KEPT_BYTES = 4 << 30
 _CHUNK_SCORES = 1 << 23
 _AGREEMENT = 1e-4
+_JOINED_ROWS = 16
 _AS_MODULES: dict[Any, Any] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
     functional.nll_loss: nn.NLLLoss,
@@ -32,10 +33,15 @@ def outputs_for(criterion: Criterion | None) -> str | None:
     return "probs" if isinstance(criterion, nn.BCELoss) else None
 
 
+def is_users_own(criterion: Criterion | None) -> bool:
+    """Whether it is other than torch's cross-entropies, of which all is known."""
+    return criterion is not None and not _is_stock(_as_module(criterion))
+
+
 class CriterionTotals:
     """Sums for torch's own criteria. Any other may not be a mean over samples, so it gets all the outputs at once.
 
-    Where those cannot be kept, it is also run on the halves of each batch, which shows whether it is a mean or a sum.
+    Where those cannot be kept, it is also run on parts of the batches, which shows whether it is a mean or a sum.
     It does not hold the criterion, so that it can be sent to another process.
     """
 
@@ -43,6 +49,7 @@ class CriterionTotals:
         self._may_keep = may_keep
         self._kept: list[tuple[Tensor, Tensor]] = []
         self._kept_bytes = 0
+        self._first_rows: tuple[Tensor, Tensor] | None = None
         # The weight; then, for whole batches and for their halves, the weighted and the plain sum of the values.
         self.sums = torch.zeros(5, dtype=torch.float64, device="cpu")
 
@@ -56,13 +63,12 @@ class CriterionTotals:
         with torch.no_grad(), torch.autocast("cpu" if outputs.is_meta else outputs.device.type, enabled=False):
             if _is_stock(criterion):
                 self._add_stock(criterion, outputs, given, indices.to(outputs.device), ignore_index)
-            elif self._may_keep:
-                self._keep(outputs, given)
             else:
-                self._add_halves(criterion, _in_full_precision(outputs), given.to(outputs.device))
+                self._add_own(criterion, outputs, given, indices != ignore_index)
 
     def to_cpu(self) -> None:
         self.sums = self.sums.cpu()
+        self._first_rows = None
 
     def merge(self, other: "CriterionTotals") -> None:
         self._kept += other._kept
@@ -93,6 +99,10 @@ class CriterionTotals:
     def _add_stock(self, criterion: Any, outputs: Tensor, given: Tensor, indices: Tensor, ignore_index: int) -> None:
         by_sample = copy.copy(criterion)
         by_sample.reduction = "none"
+        precision = _in_full_precision(outputs[:0]).dtype
+        by_sample._buffers = {
+            name: None if weights is None else weights.to(precision) for name, weights in criterion._buffers.items()
+        }
         is_binary = isinstance(criterion, nn.BCELoss | nn.BCEWithLogitsLoss)
         takes_rows = is_binary or (given.is_floating_point() and given.shape == outputs.shape)
         rows = max(1, _CHUNK_SCORES // max(1, outputs[:1].numel()))
@@ -106,8 +116,19 @@ class CriterionTotals:
                 kept &= classes != criterion.ignore_index
                 classes = classes.clamp(0, chunk.shape[1] - 1)  # any other label is an error, which the Scorer raises
                 values = by_sample(chunk, classes)
-                weights = kept if criterion.weight is None else kept * criterion.weight[classes]
+                weights = kept if criterion.weight is None else kept * by_sample.weight[classes]
             self._add(weights.sum(), values.masked_fill(~kept, 0).sum())
+
+    def _add_own(self, criterion: Criterion, outputs: Tensor, given: Tensor, is_scored: Tensor) -> None:
+        """This waits for a device: an unknown criterion would count the ignored rows, so they must be taken out."""
+        if not is_scored.is_meta and not is_scored.all():
+            outputs, given = outputs[is_scored.to(outputs.device)], given[is_scored.to(given.device)]
+        if not len(outputs):
+            return
+        if self._may_keep:
+            self._keep(outputs, given)
+        else:
+            self._add_halves(criterion, _in_full_precision(outputs), given.to(outputs.device))
 
     def _keep(self, outputs: Tensor, labels: Tensor) -> None:
         self._kept_bytes += outputs.nbytes
@@ -119,14 +140,20 @@ class CriterionTotals:
         self._kept.append((outputs.to("cpu", copy=True), labels.to("cpu", copy=True)))
 
     def _add_halves(self, criterion: Criterion, outputs: Tensor, labels: Tensor) -> None:
-        whole = _evaluate(criterion, outputs, labels)
-        halves = [
-            (len(part), _evaluate(criterion, part, own))
-            for part, own in zip(outputs.chunk(2), labels.chunk(2), strict=True)
-        ]
-        halves_weighted = sum(rows * value for rows, value in halves)
-        halves_plain = sum(value for _, value in halves)
-        self._add(torch.full_like(whole, len(outputs)), len(outputs) * whole, whole, halves_weighted, halves_plain)
+        whole = _sums(criterion, [(outputs, labels)])
+        halves = _sums(criterion, zip(outputs.chunk(2), labels.chunk(2), strict=True))
+        halves += self._gap_between_batches(criterion, outputs[:_JOINED_ROWS], labels[:_JOINED_ROWS])
+        self._add(torch.full_like(whole[0], len(outputs)), *whole, *halves)
+
+    def _gap_between_batches(self, criterion: Criterion, outputs: Tensor, labels: Tensor) -> Tensor | int:
+        """Class weights do not show within a batch of one class, so some rows are joined to the first batch's."""
+        if self._first_rows is None:
+            self._first_rows = outputs.clone(), labels.clone()
+            return 0
+        first_outputs, first_labels = self._first_rows
+        apart = _sums(criterion, [self._first_rows, (outputs, labels)])
+        joined = _sums(criterion, [(torch.cat([first_outputs, outputs]), torch.cat([first_labels, labels]))])
+        return apart - joined
 
     def _add(self, *leading_sums: Any) -> None:
         added = torch.stack(leading_sums)
@@ -145,6 +172,12 @@ def _is_stock(criterion: Any) -> bool:
 def _evaluate(criterion: Criterion, outputs: Tensor, labels: Tensor) -> Tensor:
     """A criterion that gives a value for each sample is averaged."""
     return torch.as_tensor(criterion(outputs, labels)).detach().mean()
+
+
+def _sums(criterion: Criterion, parts: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+    """The parts' values added up, weighted by their rows and plainly."""
+    values = [(len(outputs), _evaluate(criterion, outputs, labels)) for outputs, labels in parts]
+    return torch.stack([torch.stack([rows * value, value]) for rows, value in values]).sum(0)
 
 
 def _in_full_precision(outputs: Tensor) -> Tensor:

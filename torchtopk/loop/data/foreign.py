@@ -39,7 +39,7 @@ class Foreign:
                 continue
             if padding:
                 data, index = _without_last(padding, data), None if index is None else index[:-padding]
-            size = length_of(label_of(data))
+            size = count_samples(data) if label_of(data) is None else length_of(label_of(data))
             self._samples = None if size is None or self._samples is None else self._samples + size
             yield Batch(data, index)
 

@@ -87,18 +87,20 @@ class Images:
         wanted = set(chain.from_iterable(self.places)) if self.kept else set()
         keys = {place: (self.decoder.settings, self.decoder.names[place]) for place in wanted}
         stamps = {place: stamp_of(self.decoder.images.file(place)) for place in wanted}
-        found: dict[int, Tensor | None] = {}
+        found: dict[int, Tensor] = {}
         if self.kept is not None:
             self.kept.start_pass(keys.values())
-            found = {place: self.kept.get(keys[place], stamps[place]) for place in wanted}
+            looked_up = {place: self.kept.get(keys[place], stamps[place]) for place in wanted}
+            found = {place: pixels for place, pixels in looked_up.items() if pixels is not None}
 
-        missing = [[place for place in batch if found.get(place) is None] for batch in self.places]
+        missing = [[place for place in batch if place not in found] for batch in self.places]
         with closing(self._decode([batch for batch in missing if batch])) as decoded:
             for batch, absent in zip(self.places, missing, strict=True):
                 fresh = dict(zip(absent, islice(decoded, len(absent)), strict=True))
-                for place, pixels in fresh.items() if self.kept else ():
-                    self.kept.put(keys[place], stamps[place], pixels)  # type: ignore[union-attr]
-                yield [fresh[place] if place in fresh else found[place] for place in batch]  # type: ignore[misc]
+                if self.kept is not None:
+                    for place, pixels in fresh.items():
+                        self.kept.put(keys[place], stamps[place], pixels)
+                yield [fresh[place] if place in fresh else found[place] for place in batch]
 
     def _decode(self, batches: list[list[int]]) -> Generator[Tensor, None, None]:
         if not batches:

@@ -27,18 +27,20 @@ class ExpectedOrder:
         if index is None or count_samples(data) != len(index):
             self._indices = []
             return None
-        if number in self._compared and not all(self._holds(data, row, index) for row in {0, len(index) - 1}):
+        compared_rows = {0, len(index) - 1} if number in self._compared else ()
+        if not all(row_holds(self._loader, data, row, int(index[row])) for row in compared_rows):
             self._indices = []
             return None
         return index
 
-    def _holds(self, data: Any, row: int, index: Numbers) -> bool:
-        assert self._loader is not None
-        try:
-            fresh = leaves(load_collated(self._loader, [int(index[row])]))
-        except Exception:  # a loader of another type may prepare its dataset in ways of its own
-            return False
-        return digest([leaf[row : row + 1] for leaf in leaves(data)]) == digest(fresh)
+
+def row_holds(loader: Any, data: Any, row: int, key: int) -> bool:
+    """Whether that row of the batch is the dataset's sample `key`."""
+    try:
+        fresh = leaves(load_collated(loader, [key]))
+    except Exception:  # a loader of another type may prepare its dataset in ways of its own
+        return False
+    return digest([leaf[row : row + 1] for leaf in leaves(data)]) == digest(fresh)
 
 
 def _is_predictable(loader: Loader) -> bool:

@@ -8,6 +8,7 @@ from torch.utils.data import DistributedSampler
 from ...datasets import label_of
 from ..batches import class_indices, count_samples, labels_in, to_device
 from .loaders import Loader, distributed_sampler, is_prepared
+from .order import row_holds
 from .plan import detached
 from .probe import load_samples
 from .source import length_of
@@ -42,6 +43,8 @@ def _samplers_padding(loader: Loader, number: int, data: Any) -> int:
     last_keys = list(detached(sampler))[number * loader.batch_size :]
     expected = class_indices([label_of(sample) for sample in load_samples(loader, last_keys)])
     found = labels_in(to_device(data, torch.device("cpu")))
-    if expected is None or found is None or expected.tolist() != found.tolist():
-        return 0
-    return len(sampler) - own
+    if expected is None or found is None:  # as for a language model; then the sample itself must show it
+        is_last = row_holds(loader, data, len(last_keys) - 1, last_keys[-1]) and count_samples(data) == len(last_keys)
+    else:
+        is_last = expected.tolist() == found.tolist()
+    return len(sampler) - own if is_last else 0

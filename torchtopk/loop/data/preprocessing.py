@@ -1,14 +1,16 @@
 """The Recipe that gives the very inputs that a dataset's own transform does."""
 
 import copy
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from ...datasets import parts_of
 from ...recipes import Recipe
 from ...transforms import as_recipe, read_stages
+from ..model.randomness import preserve_randomness
 from ..options import Options
 from .loaders import find_loader, is_plain_loader, is_prepared, without_bars
 
@@ -22,7 +24,8 @@ class Inexpressible(Exception):
 def recipe_of(data: Any, options: Options) -> Recipe:
     data, _ = without_bars(data)
     loader = find_loader(data)
-    parts = parts_of(data if loader is None else loader.dataset)
+    dataset = data if loader is None else loader.dataset
+    parts = parts_of(dataset)
     if any(getattr(part, "transform", None) is None for part in parts):
         raise Inexpressible("the dataset has no transform", has_transform=False)
     if options.forward is not None:
@@ -30,10 +33,20 @@ def recipe_of(data: Any, options: Options) -> Recipe:
     is_stock_loader = is_plain_loader(data) or is_prepared(data)
     if loader is not None and not (is_stock_loader and loader.collate_fn is default_collate):
         raise Inexpressible("the loader or its collate_fn may change the inputs")
+    if not _has_stock_wrappers(dataset):
+        raise Inexpressible("a subclass of Subset or ConcatDataset may change the inputs")
     recipes = set(map(_recipe_of_part, parts))
     if len(recipes) > 1:
         raise Inexpressible("the dataset's parts have different transforms")
     return recipes.pop()
+
+
+def _has_stock_wrappers(dataset: Any) -> bool:
+    if isinstance(dataset, Subset):
+        return type(dataset) is Subset and _has_stock_wrappers(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return type(dataset) is ConcatDataset and all(map(_has_stock_wrappers, dataset.datasets))
+    return True
 
 
 def _recipe_of_part(dataset: Any) -> Recipe:
@@ -51,10 +64,11 @@ def _recipe_of_part(dataset: Any) -> Recipe:
         images.append(image)
         return dataset.transform(image)
 
-    watched = copy.copy(dataset)
-    watched.transform = note_and_transform
     try:
-        with torch.random.fork_rng(devices=[]):
+        watched = copy.copy(dataset)
+        watched.transform = note_and_transform
+        with ExitStack() as undo:
+            preserve_randomness([dataset], None, undo)
             inputs = watched[0][0]
     except Exception as error:  # such as a stream, or a dataset that works only in its workers
         raise Inexpressible(f"the dataset's first input cannot be looked at ({type(error).__name__})") from error

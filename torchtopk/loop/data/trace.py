@@ -19,6 +19,7 @@ class Trace:
         self._has_forward = options.forward is not None
         self._index: list[Numbers] = []  # views of the plan
         self._labels = Column()
+        self._sizes: list[int] = []  # of the batches whose labels were noted
         self._lost = not options.samples
 
     def following(self, batches: Iterable[Batch]) -> Iterator[Any]:
@@ -33,8 +34,14 @@ class Trace:
         if self._lost or not rows.rows or sum(map(len, self._index)) != rows.rows:
             return None
         index, labels = np.concatenate(self._index), self._labels.array()
-        scored_labels = rows.scores().target.numpy()
-        return None if _is_reordered(labels[labels != rows.scoring.ignore_index], scored_labels) else index
+        is_scored = labels != rows.scoring.ignore_index
+        before, after = labels[is_scored], rows.scores().target.numpy()
+        if not _is_reordered(before, after):
+            return index
+        # Rows can move only within their batch. Where labels went from one to another, classes were renumbered.
+        batch_ends = np.cumsum(is_scored)[np.cumsum(self._sizes) - 1]
+        batches = zip(np.split(before, batch_ends), np.split(after, batch_ends), strict=True)
+        return None if all(np.array_equal(np.sort(given), np.sort(scored)) for given, scored in batches) else index
 
     def _note(self, batch: Batch) -> None:
         may_reorder = self._has_forward or batch.labels is not None
@@ -46,6 +53,7 @@ class Trace:
         self._index.append(batch.index)
         if labels is not None:
             self._labels.append(labels)
+            self._sizes.append(len(labels))
 
 
 def _is_reordered(before: Numbers, after: Numbers | None) -> bool:

@@ -57,7 +57,14 @@ def explaining_batches(data: Any, options: Options) -> Iterator[None]:
     except (ValueError, RuntimeError) as error:
         if type(error) in (ValueError, RuntimeError) and _may_be_batched_twice(data, options):
             error.args = (f"{error}\n\nIf the dataset's items are batches already, pass batch_size=None.",)
+        elif type(error) in (ValueError, RuntimeError) and _may_lack_batching(data):
+            error.args = (f"{error}\n\nIf the list's items are single samples, pass DataLoader(data, 64).",)
         raise
+
+
+def _may_lack_batching(data: Any) -> bool:
+    """A grey image looks like a batch of one, and is taken for one."""
+    return isinstance(data, list) and bool(data) and _has_one_label(data[0]) and not _is_one_sample(data[0])
 
 
 def _may_be_batched_twice(data: Any, options: Options) -> bool:
@@ -89,9 +96,12 @@ class _BatchedStream:
 
 def _is_one_sample(item: Any) -> bool:
     """Whether its label is a single number, and its input is no batch of one."""
+    return _has_one_label(item) and _input_shape(item)[:1] != (1,)
+
+
+def _has_one_label(item: Any) -> bool:
     label = label_of(item)
-    is_number = isinstance(label, int | float | np.number) or _shape(label) == ()
-    return is_number and _input_shape(item)[:1] != (1,)
+    return isinstance(label, int | float | np.number) or _shape(label) == ()
 
 
 def _is_many_samples(item: Any) -> bool:

@@ -96,7 +96,9 @@ class _Trial:
         """The model gets the group's last few samples, so each is in another place and among other neighbours."""
         step = _never_alone(self.bind(quick))
         group = next(regroup(self.head, rows))
-        count = min(max(2, len(self.head[0][0])), len(group[0]) // 2)
+        first_inputs, _ = self.head[0]
+        group_size = len(group[0])
+        count = min(max(2, len(first_inputs)), group_size // 2)
         if count < 2:
             return None
         last = [column[-count:] for column in group]
@@ -105,15 +107,16 @@ class _Trial:
         # A NaN between two samples reaches their outputs if anything flows from one row to another.
         inputs, labels = (column[[0, 0, 1]] for column in last)
         inputs[1] = math.nan
-        if not self._agree(step([inputs, labels])[0][[0, 2]], expected[:2]):
+        around_nan, _ = step([inputs, labels])
+        if not self._agree(around_nan[[0, 2]], expected[:2]):
             return None
 
         speed_up_linear_layers(quick)
-        scored = step(group)
-        if len(scored[0]) != len(group[0]) or not self._agree(scored[0][-count:], expected):
+        scored = _Scored(*step(group))
+        if len(scored.outputs) != group_size or not self._agree(scored.outputs[-count:], expected):
             return None
         groups = regroup(chain(self.head, rest), rows)
-        return Work(_reusing(step), _with_first(_Scored(*scored), groups), True)
+        return Work(_reusing(step), _with_first(scored, groups), True)
 
     def _agree(self, got: Tensor, expected: Tensor) -> bool:
         sizes = expected.abs().float()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ...scoring.criterion import Criterion, is_users_own
 from .buffers import protect_buffers
 from .modes import enter_eval_mode
 from .randomness import preserve_randomness
@@ -30,6 +31,13 @@ def isolated(work: Callable[[], T], model: nn.Module, device: torch.device | Non
         protect_buffers(modules, undo)
         enter_eval_mode(model, modules, undo)
         return signals.allowing(work)
+
+
+def with_criterion_isolated(work: Callable[[], T], criterion: Criterion | None, device: torch.device | None) -> T:
+    """A criterion of the user's own may count what it sees, or draw random numbers."""
+    if not is_users_own(criterion):
+        return work()
+    return isolated(work, criterion if isinstance(criterion, nn.Module) else nn.Identity(), device, holders=[])
 
 
 def _leave_autograd(undo: ExitStack) -> None:

@@ -21,12 +21,19 @@ def enter_eval_mode(model: nn.Module, modules: Sequence[nn.Module], undo: ExitSt
             flags = {name: value for name, value in vars(module).items() if isinstance(value, bool)}
             undo.callback(vars(module).update, flags)
 
-    in_order = (module for _, module in model.named_modules(remove_duplicate=False))
-    modes = [(module, module.training) for module in in_order if hasattr(module, "training")]  # frozen ones have none
-    undo.callback(_restore_modes, modes, weights)
+    undo.callback(_restore_modes, _modes_of(model), weights)
     may_refuse = [NotImplementedError] if isinstance(model, torch.fx.GraphModule) else []  # exported with its mode
     with weights, suppress(*may_refuse):
         model.eval()
+
+
+def preserve_modes(model: nn.Module, undo: ExitStack) -> None:
+    undo.callback(_restore_modes, _modes_of(model), _CopyOnTouch(undo.enter_context(ExitStack())))
+
+
+def _modes_of(model: nn.Module) -> list[tuple[nn.Module, bool]]:
+    in_order = (module for _, module in model.named_modules(remove_duplicate=False))
+    return [(module, module.training) for module in in_order if hasattr(module, "training")]  # frozen ones have none
 
 
 def _restore_modes(modes: list[tuple[nn.Module, bool]], weights: "_CopyOnTouch") -> None:

@@ -66,11 +66,15 @@ def per_position(model: nn.Module, batch: Any, classes: Place | None = None) -> 
     return _aligned(model, model(**batch) if needs_labels else call(model, batch), labels, classes)
 
 
+def is_per_position(forward: Any) -> bool:
+    return forward is per_position or (isinstance(forward, partial) and forward.func is per_position)
+
+
 def as_rows(forward: Any, model: nn.Module, outputs: Any, targets: Any) -> tuple[Tensor, Tensor] | None:
     """What `forward` makes of outputs that training has computed, if it is one of these two."""
     if forward is next_token:
         return _shifted(model, outputs, targets)
-    if forward is per_position or (isinstance(forward, partial) and forward.func is per_position):
+    if is_per_position(forward):
         return _aligned(model, outputs, targets, getattr(forward, "keywords", {}).get("classes"))
     return None
 
