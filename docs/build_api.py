@@ -61,7 +61,7 @@ INTERNAL = {
     "Result": "kept counts curve restricted_to ranked_classes subset size measures is_at_chance",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",
-    "ImageSet": "matched label_source class_source describe check_outputs",
+    "ImageSet": "matched label_source class_source describe image_list check_outputs",
     "Model": "preprocessing known_classes outputs count_image_outputs count_outputs",
     "Recipe": "size mean std crop interpolation grey squash resize upright",  # listed as its parameters
 }

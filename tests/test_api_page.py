@@ -10,8 +10,6 @@ from support import ROOT, SAMPLE
 
 import torchtopk
 
-pytest_plugins = [__name__]  # so that `docstring_set_up` reaches the package's doctests
-
 PAGE = (ROOT / "docs/api.md").read_text("utf-8")
 INTRODUCTION, *_parts = re.split(r"^### (.*)\n", PAGE, flags=re.MULTILINE)
 ENTRIES = dict(zip(_parts[::2], _parts[1::2], strict=True))
@@ -35,13 +33,6 @@ def set_up(folder, monkeypatch):
     (folder / "fashion-mnist-sample").symlink_to(SAMPLE)
     (example,) = examples(INTRODUCTION)
     return run(example, {"__name__": "__main__"})
-
-
-@pytest.fixture(autouse=True)
-def docstring_set_up(request):
-    """--doctest-modules runs the same examples from the source files."""
-    if isinstance(request.node, pytest.DoctestItem):
-        request.node.dtest.globs.update(set_up(*map(request.getfixturevalue, ("tmp_path", "monkeypatch"))))
 
 
 def test_the_page_is_up_to_date():

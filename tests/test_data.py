@@ -196,7 +196,7 @@ def test_an_image_sets_classes_are_checked_wherever_it_is(tmp_path):
         (ConcatDataset([Subset(images, [0]), images]), None),
         (images, lambda model, batch: (model(batch[0]), batch[1].view(-1))),
     ):
-        with pytest.raises(ValueError, match="3 outputs, but the labels were matched to 2"):
+        with pytest.raises(ValueError, match="3 outputs, but the ImageSet's labels were matched to 2"):
             validate(colour_model(), data, forward=forward)
     renumbered = validate(colour_model(), images, forward=lambda model, batch: (model(batch[0]), batch[1] + 1))
     assert renumbered.accuracy[1] == 1 and predict(colour_model(), images, k=1).classes.tolist() == [[1], [2]]

@@ -405,3 +405,16 @@ def test_the_published_real_labels_are_read():
     if not path.is_file():
         pytest.skip("this timm does not ship them")
     assert labels.read_labels(path, path.parent, ["ILSVRC2012_val_00000002.JPEG"], None).label_sets == [[970, 795]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "error"),
+    [
+        ("l.csv", "file,category,ground_truth\n1.png,0,0\n2.png,0,1\n3.png,1,2\n", "several columns"),
+        ("l.json", "[[3, 2], [2, 1], [1, 0]]", "number and its label"),
+    ],
+)
+def test_a_file_with_two_readings_is_not_guessed_at(tmp_path, name, text, error):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=error):
+        ImageSet(save_images(tmp_path / "val", ["1.png", "2.png", "3.png"]), labels=tmp_path / name)

@@ -9,7 +9,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import Pairs, noisy
+from support import Pairs, colour_model, noisy
 from test_isolation import LoRA
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader
@@ -17,7 +17,7 @@ from torchvision import datasets, models
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from torchtopk import ImageSet, Recipe, Validator, load_checkpoint, split, validate
+from torchtopk import ImageSet, Recipe, Validator, load_checkpoint, load_model, split, validate
 
 DATA = [noisy(30)]
 NORMALISE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])
@@ -181,3 +181,23 @@ def test_a_context_that_was_called_already_is_refused():
     with pytest.raises(TypeError, match="without its brackets"):
         Validator(nn.Identity(), DATA, context=torch.no_grad())
     assert validate(nn.Identity(), DATA, context=torch.no_grad).count == 30
+
+
+def test_a_new_size_is_not_cropped_from_the_old_resize():
+    recipe = Recipe(224, 0, 1, resize=256)
+    with pytest.raises(ValueError, match="give the resize too"):
+        recipe.changed(size=320)
+    assert recipe.changed(size=224) == recipe and recipe.changed(size=320, resize=360).resized_to == 360
+
+
+def test_a_class_list_beside_a_tensor_is_found(tmp_path):
+    settings = {"class_names": ["red", "blue", "green"], "class_weights": torch.ones(3)}
+    torch.save({"state_dict": colour_model().state_dict(), "hyper_parameters": settings}, tmp_path / "a.ckpt")
+    assert list(load_model("support:colour_model", tmp_path / "a.ckpt").classes) == settings["class_names"]
+
+
+def test_a_modules_unreadable_class_list_gives_way_to_the_users(tmp_path):
+    model = nn.Linear(2, 2)
+    model.classes = [{"name": "a"}, {"name": "b"}]
+    torch.save(model, tmp_path / "whole.pt")
+    assert list(load_model(None, tmp_path / "whole.pt", classes=["a", "b"], trust=True).classes) == ["a", "b"]

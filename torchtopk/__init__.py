@@ -11,7 +11,8 @@ from .scoring.result import Result
 from .scoring.tally import Tally
 from .sources.checkpoints import load_checkpoint
 from .sources.datasets import load_dataset
-from .sources.images import ImageFiles, ImageSet
+from .sources.image_files import ImageFiles
+from .sources.images import ImageSet
 from .sources.models import load_model
 from .sources.predictions import read_predictions
 from .sources.split import split

@@ -103,10 +103,13 @@ class Recipe:
 
         Args:
             **changes: The new values. A new `resize` removes the crop, unless you give `size` too. You cannot give both
-                `resize` and `crop`.
+                `resize` and `crop`. If the recipe has a `resize`, a new `size` needs one of them too.
         """
         if "resize" in changes and "crop" in changes:
             raise ValueError("resize and crop both say what the image is resized to; give one")
+        has_new_size = _read_sides("size", changes.get("size", self.size)) != self.size
+        if has_new_size and self.resize is not None and changes.keys().isdisjoint({"resize", "crop"}):
+            raise ValueError(f"the recipe is: {self}. A new size is only its crop, so give the resize too")
         implied: dict[str, Any] = {}
         if "resize" in changes:
             implied = {"size": None}

@@ -10,7 +10,7 @@ from ..files import replacing
 from ..loop.predict import predict
 from ..scoring.comparison import compare
 from ..scoring.result import JSON_FORMAT
-from ..sources.images import ImageFiles
+from ..sources.image_files import ImageFiles
 from ..sources.predictions import read_predictions
 from ..views.gallery import plot_predictions
 from ..views.names import Names, printable

@@ -55,7 +55,9 @@ def check_paths(args: Namespace) -> None:
     ]
     taken |= {(folder / name).resolve() for folder in models for name in ("config.json", "preprocessor_config.json")}
     for name in _OUTPUTS:
-        if (path := getattr(args, name, None)) is None or (name, path) == ("json", "-"):
+        path = getattr(args, name, None)
+        is_standard_output = name == "json" and path == "-"
+        if path is None or is_standard_output:
             continue
         if path == "-":
             raise ValueError(f"--{name} needs a file; only --json can go to standard output")

@@ -13,7 +13,7 @@ from ..loop.distributed.collectives import rank, world_size
 from ..loop.model.forward import call
 from ..scoring.wording import counted
 from ..sources.factories import allow_local_imports
-from ..sources.images import ImageFiles
+from ..sources.image_files import ImageFiles
 from ..sources.models import load_model
 from .workers import FactoryTransform, count_workers
 

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .heads import Weights, resize_head
-from .metadata import find_classes
+from .metadata import HOLDERS, find_classes
 from .questions import TRUST, Answer, Question
 from .text import some
 from .unpickle import Inert, open_file
 from .weights import Choice, by_plain_name, choose_weights, find_missing, is_not_the_models, unlikeliness, weight_sets
+
+_SETTINGS = ("preprocessing", "args", *HOLDERS)  # kept even with a tensor inside, such as a mean or class weights
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,9 @@ class Checkpoint:
         if not self._sets and self.module is None:
             raise ValueError(f"{path} holds no weights; its entries are {some(entries, 8)}")
 
-        self.metadata = {name: value for name, value in entries.items() if not _holds_tensor(value)}
-        if "preprocessing" in entries:  # its mean and std may be tensors
-            self.metadata["preprocessing"] = entries["preprocessing"]
+        self.metadata = {
+            name: value for name, value in entries.items() if name in _SETTINGS or not _holds_tensor(value)
+        }
         arch = entries.get("arch")
         self.arch = arch if isinstance(arch, str) else None
 

@@ -13,7 +13,8 @@ from .text import some, whole_number
 
 _IMAGE_HEADINGS = {"id", "imageid", "image", "img", "file", "filename", "path", "filepath", "imagepath", "imagename"}
 _LABEL_HEADINGS = {
-    "label", "labels", "class", "classname", "classid", "labelname", "labelid", "breed", "category", "target", "species"
+    "label", "labels", "class", "classname", "classid", "labelname", "labelid", "breed", "category", "target",
+    "species", "groundtruth", "truth", "truelabel", "gt",
 }  # fmt: skip
 _SAMPLE_ROWS = 300
 _TITLE_ROWS = 10

@@ -42,10 +42,12 @@ def load_dataset(
     """
     from torchvision import datasets
 
-    if (key := dataset_name(name)) is None:
+    key = dataset_name(name)
+    if key is None:
         raise ValueError(f"expected one of {', '.join(NAMED)}, got {name!r}")
     kind = getattr(datasets, NAMED[key][0])
-    if issubclass(kind, datasets.MNIST) and (files := sorted(Path(root).glob("*-idx?-ubyte*"))):
+    files = sorted(Path(root).glob("*-idx?-ubyte*"))
+    if files and issubclass(kind, datasets.MNIST):
         with tempfile.TemporaryDirectory() as unpacked:  # the dataset reads it all into memory
             raw = Path(unpacked, kind.__name__, "raw")
             raw.mkdir(parents=True)

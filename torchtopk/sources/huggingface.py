@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .metadata import find_classes
-from .model import Classes, Model
+from .model import Model, own_classes
 from .preprocessing import Preprocessing
 from .text import some
 
@@ -28,10 +27,7 @@ def from_hugging_face(spec: str, arguments: dict[str, Any]) -> Model:
         raise ValueError(f"cannot load {spec} as a Hugging Face image classifier: {cause:.300}") from None
     if loading["missing_keys"]:
         raise ValueError(f"{spec} is no trained image classifier: it lacks {some(sorted(loading['missing_keys']))}")
-    names = find_classes(module)
-    return Model(
-        module, spec, "the model's own", _preprocessing(spec), Classes(names, "the model's own") if names else Classes()
-    )
+    return Model(module, spec, "the model's own", _preprocessing(spec), own_classes(module))
 
 
 class Processed:

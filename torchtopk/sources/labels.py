@@ -157,9 +157,19 @@ def _refuse_one_hot(where: str, value: list[list[int]], images: list[str]) -> No
         )
 
 
+def _refuse_numbered_pairs(where: str, value: list[list[int]], images: list[str]) -> None:
+    are_pairs = len(value) > 2 and all(len(row) == 2 for row in value)
+    if are_pairs and len({first for first, _ in value}) == len(value):
+        raise ValueError(
+            f"{where}: rows such as {some(value, 2)} could be an image's number and its label, or its two acceptable "
+            "classes. " + _WAY_OUT.format(image=images[0])
+        )
+
+
 def _label_sets(where: str, value: list[list[int]], images: list[str]) -> list[list[int]]:
     """As ImageNet-ReaL has them: entry i is for the image with the number i + 1, wherever that is in the folder."""
     _refuse_one_hot(where, value, images)
+    _refuse_numbered_pairs(where, value, images)
     numbers = {}
     for image in images:
         match = re.search(r"val_(\d+)|(?<![\dn])(\d+)\.\w+$", image.rpartition("/")[2])

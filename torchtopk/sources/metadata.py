@@ -12,7 +12,7 @@ from .unpickle import Inert
 
 _CLASS_LISTS = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label", "label2id", "CLASSES")
 _BY_NAME = ("class_to_idx", "label2id")
-_HOLDERS = ("hyper_parameters", "config", "cfg", "meta", "dataset_meta", "metadata")
+HOLDERS = ("hyper_parameters", "config", "cfg", "meta", "dataset_meta", "metadata")
 _DEPTH = 3
 
 
@@ -27,7 +27,7 @@ def find_classes(holder: Any, within: tuple[str, ...] = ()) -> Entries | None:
                 return names
     if len(within) == _DEPTH:
         return None
-    inner = (find_classes(entries[name], (*within, name)) for name in _HOLDERS if name in entries)
+    inner = (find_classes(entries[name], (*within, name)) for name in HOLDERS if name in entries)
     return next(filter(None, inner), None)
 
 

@@ -11,8 +11,10 @@ from torch.utils.data import default_collate
 from ..recipes import Recipe
 from ..scoring.outputs import ScorePicker
 from .decoding import StrPath
-from .images import ImageSet, Transform
+from .image_files import Transform
+from .images import ImageSet
 from .matching import Outputs
+from .metadata import find_classes
 from .names import ClassList
 from .preprocessing import Preprocessing
 from .questions import Answer, Question
@@ -28,6 +30,14 @@ class Classes:
     is_assumed: bool = False  # they are the pretrained weights', which were trained further
     trained_order: str | None = None  # how the checkpoint's trainer numbers class folders
     question: Question | None = None  # where the checkpoint names a class list that cannot be read
+
+
+def own_classes(module: nn.Module) -> Classes:
+    try:
+        names = find_classes(module)
+    except Question as question:  # for later, since the user may give the classes, or not need them
+        return Classes(question=question)
+    return Classes(names, "the model's own") if names else Classes()
 
 
 @dataclass

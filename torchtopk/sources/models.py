@@ -15,7 +15,7 @@ from .classes import read_classes
 from .factories import import_factory, is_factory
 from .heads import factory_for_head, head_size
 from .huggingface import from_hugging_face, is_hugging_face
-from .model import Classes, Model
+from .model import Classes, Model, own_classes
 from .preprocessing import Preprocessing
 from .questions import Question
 
@@ -104,9 +104,7 @@ def _build(spec: str | None, saved: Checkpoint | None, arguments: dict[str, Any]
     module = import_factory(spec)(**arguments) if spec else saved and saved.module
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected {spec} to return a torch.nn.Module, got {type(module).__name__}")
-    own = metadata.find_classes(module)
-    classes = Classes(own, "the model's own") if own else Classes()
-    return Model(module, spec or type(module).__name__, "the factory's own", known_classes=classes)
+    return Model(module, spec or type(module).__name__, "the factory's own", known_classes=own_classes(module))
 
 
 def _load(saved: Checkpoint, model: Model, key: str | None) -> str:

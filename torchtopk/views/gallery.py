@@ -93,7 +93,9 @@ def _title(best: list[int], confidence: float, true: int | None, names: Names) -
     guess = f"{short(names[best[0]], 44)} ({confidence:.1%})" if best else "nothing (the outputs are not finite)"
     if true is None:
         return f"Predicted: {guess}", "black"
-    truth = f"True: {short(names[true], 44)}" + f" (not in the top {len(best)})" * (true not in best and bool(best))
+    truth = f"True: {short(names[true], 44)}"
+    if best and true not in best:
+        truth += f" (not in the top {len(best)})"
     if best[:1] == [true]:
         return f"✓ Right. Predicted: {guess}\n{truth}", GREEN
     return f"✗ Wrong. Predicted: {guess}\n{truth}", RED

@@ -40,7 +40,7 @@ def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], cou
         else:  # among losses that are equal or unknown, the surest mistakes stay first
             order = order[samples.loss[rows][order].nan_to_num(torch.inf).argsort(descending=True, stable=True)]
     else:
-        kinds = "'worst', 'mistakes', " * isinstance(samples, Samples)
+        kinds = "'worst', 'mistakes', " if isinstance(samples, Samples) else ""
         raise ValueError(f"select must be {kinds}'unsure', 'random' or a list of dataset indices, got {select!r}")
     return rows[order[:count]].tolist()
 

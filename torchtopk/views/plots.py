@@ -42,9 +42,11 @@ def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
     accuracy = next(name for name in history[0] if name.startswith("top"))
     for axes, measure in zip(panels, ("loss", accuracy), strict=True):
         for prefix, label, colour, dashes in (("train_", "training", ORANGE, "--"), ("", "validation", BLUE, "-")):
-            points = [(x, row[prefix + measure]) for x, row in zip(steps, history, strict=True)]
-            if points := [(x, y) for x, y in points if y is not None]:
-                axes.plot(*zip(*points, strict=True), dashes, c=colour, label=label, marker="." * (len(points) < 60))
+            values = [row[prefix + measure] for row in history]
+            points = [(x, y) for x, y in zip(steps, values, strict=True) if y is not None]
+            marker = "." if len(points) < 60 else ""
+            if points:
+                axes.plot(*zip(*points, strict=True), dashes, c=colour, label=label, marker=marker)
         if best is not None:
             axes.plot(
                 steps[best], history[best][measure], "*", c=GREEN, ms=14, label=f"best ({x_name} {steps[best]:,})"
@@ -111,7 +113,8 @@ def _commonest(result: Result, names: Names) -> "Figure":
     axes.bar_label(bars, [f"{pair['count']:,} ({pair['share']:.0%})" for pair in pairs], padding=3, size=9)
     labels = [f"{short(names[pair['true']], 30)}  →  {short(names[pair['predicted']], 30)}" for pair in pairs]
     axes.set_yticks(range(len(pairs)), labels, size=9, **AS_TEXT)
-    axes.set(xlim=(0, 1.35 * (pairs[0]["count"] if pairs else 1)), ylim=(max(3, len(pairs)) - 0.4, -0.6))
+    longest = max((pair["count"] for pair in pairs), default=1)
+    axes.set(xlim=(0, 1.35 * longest), ylim=(max(3, len(pairs)) - 0.4, -0.6))
     axes.set_xlabel("samples (share of the true class)")
     axes.locator_params(axis="x", integer=True, nbins=5)
     figure.suptitle("Commonest confusions: true → predicted" if pairs else "No confusions")
