@@ -8,8 +8,9 @@ GPU_TESTS = scores validate isolation shortcuts image_folders distributed memory
 demo: $(VENV)/.installed-core
 	$(BIN)/python examples/fashion_mnist.py
 
+# One thread for each process: more than there are cores makes torch many times slower.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

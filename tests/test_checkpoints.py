@@ -262,3 +262,11 @@ def test_recipes_give_the_pixels_of_torchvision_and_timm():
     assert len(pairs) > 50
     for recipe, theirs in pairs.items():
         assert torch.equal(recipe.transform()(image), theirs(image.convert("L") if recipe.grey else image)), recipe
+
+
+def test_what_another_library_allows_does_not_stop_a_file_from_opening(tmp_path):
+    model = nn.Linear(2, 2)
+    torch.save({"model": model.state_dict(), "log": collections.defaultdict(list, loss=[1.0])}, tmp_path / "a.pt")
+    with torch.serialization.safe_globals([collections.defaultdict]):  # as importing torch_geometric does
+        assert load_checkpoint(model, tmp_path / "a.pt").metadata["log"] == {"loss": [1.0]}
+        assert collections.defaultdict in torch.serialization.get_safe_globals()

@@ -58,7 +58,7 @@ def files(clone):
 
 
 def run_shell(command, line):
-    words = shlex.split(line)
+    words = shlex.split(line, comments=True)
     if words[0] == "torchrun":
         torchrun(2, *words[words.index("-m") :])
     elif words[0] == "torchtopk":

@@ -10,6 +10,8 @@ import re
 import types
 import warnings
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -85,12 +87,25 @@ def _read(path: Path, file: BinaryIO, trust: bool) -> Any:
         return Exported(torch.export.load(file))
     if trust:
         return torch.load(file, map_location="cpu", weights_only=False)
-    already = torch.serialization.get_safe_globals()  # leaving the block would take these off the user's list
-    with torch.serialization.safe_globals([one for one in _harmless() if one not in already]):
+    with _allowing_harmless():
         unknown = torch.serialization.get_unsafe_globals_in_checkpoint(file) if kind == _ARCHIVE else []
         file.seek(0)
         with torch.serialization.safe_globals([(_stand_in(name), name) for name in unknown]):
             return torch.load(file, map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _allowing_harmless() -> Iterator[None]:
+    """Less `defaultdict`, which torch_geometric allows, but which the safe loader cannot fill."""
+    before = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        torch.serialization.add_safe_globals([one for one in before if one is not collections.defaultdict])
+        torch.serialization.add_safe_globals(_harmless())
+        yield
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
 
 
 def _kind_of(file: BinaryIO) -> str:
