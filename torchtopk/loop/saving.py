@@ -14,7 +14,7 @@ from .data.loaders import find_loader
 from .data.preprocessing import Inexpressible, recipe_of
 from .distributed.collectives import rank
 from .history import Row
-from .model.wrappers import is_sharded, is_zero3, unwrap
+from .model.wrappers import device_of, is_sharded, is_zero3, unwrap
 from .options import Options
 
 CHECKPOINT_FORMAT = 1
@@ -85,7 +85,8 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
     if is_sharded(model):
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        needs_moving = device_of(model) != torch.device("cpu")  # FSDP1 of torch 2.6 crashes if they are there already
+        return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=needs_moving))
     if rank() != 0:
         return {}
     state = unwrap(model).state_dict()
