@@ -1,5 +1,6 @@
 """Gives every rank the buffers of rank 0, whose BatchNorm statistics are the ones that a checkpoint holds."""
 
+import gc
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ def adopt_buffers(model: nn.Module, ranks: Ranks) -> None:
                 continue
             target = buffer if piece.start is None else buffer.view(-1).narrow(0, piece.start, len(piece.values))
             target.copy_(piece.values)
+        if not is_last:
+            gc.collect(1)  # torch 2.6 leaves what it saves or loads in a reference cycle
 
 
 def _is_ordinary(buffer: Tensor) -> bool:
