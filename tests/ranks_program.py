@@ -125,6 +125,19 @@ def train(kind, size, device):
     return state(), passes, validator.history, torch.load(options["save_best"])["model"] if size else None
 
 
+def saved_alone(name, distributed):
+    """Each rank trains a model of its own, whose bias is its rank. Returns the bias in each file of the folder."""
+    model, folder = nn.Linear(6, 6), Path(sys.argv[1], f"alone {name[:4]} {distributed}")
+    nn.init.constant_(model.bias, dist.get_rank())
+    options = {"save_best": folder / name, "distributed": distributed, "monitor": lambda _: len(validator.history)}
+    validator = Validator(model, data(5), **options)
+    for _ in range(2):
+        dist.barrier()
+        validator.run()
+    dist.barrier()
+    return {path.name: torch.load(path)["model"]["bias"][0].item() for path in folder.iterdir()}
+
+
 def failing(fault, kind, device):
     last = dist.get_rank() == dist.get_world_size() - 1
 
@@ -246,6 +259,9 @@ def scenarios(rank, world, device):
     yield "nothing", partial(check, [], distributed=True)
     yield "never", partial(count_collectives, partial(check, sharded(eleven), distributed=False))
     yield "cached", cached
+    for distributed in (False, "auto"):
+        yield ("own file", distributed), partial(saved_alone, f"fold{rank}.pt", distributed)
+        yield ("one file", distributed), partial(saved_alone, "best.pt", distributed)
     for size in (3, 50):
         yield ("collectives", size), partial(count_collectives, partial(check, sharded(data(size))))
     model = wrap(network().to(device), "ddp", device)

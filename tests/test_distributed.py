@@ -103,6 +103,12 @@ def test_without_merging_there_is_no_collective(ranks):
         assert (result.count, collectives, result.rank) == (-(-11 // len(ranks)), {}, rank if several else None)
 
 
+@pytest.mark.parametrize("distributed", [False, "auto"])
+def test_ranks_that_validate_alone_write_their_own_files_and_leave_a_shared_one_to_the_first(ranks, distributed):
+    assert outcomes(ranks, ("own file", distributed))[0] == {f"fold{rank}.pt": rank for rank in range(len(ranks))}
+    assert outcomes(ranks, ("one file", distributed))[0] == {"best.pt": 0}
+
+
 def test_the_collectives_do_not_grow_with_the_data(ranks):
     few, many = (outcomes(ranks, ("collectives", size))[0][1] for size in (3, 50))
     assert few == many and bool(few) == (len(ranks) > 1)

@@ -3,6 +3,7 @@
 import copy
 import json
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -201,3 +202,62 @@ def test_a_modules_unreadable_class_list_gives_way_to_the_users(tmp_path):
     model.classes = [{"name": "a"}, {"name": "b"}]
     torch.save(model, tmp_path / "whole.pt")
     assert list(load_model(None, tmp_path / "whole.pt", classes=["a", "b"], trust=True).classes) == ["a", "b"]
+
+
+def scored_with(hits, validator):
+    """One pass of a model that gets `hits` of its four samples right."""
+    validator.model.weight.data = torch.diag(torch.tensor([1.0] * hits + [-1.0] * (4 - hits)))
+    validator.run()
+    return validator
+
+
+def saving_validator():
+    data = [(torch.eye(4), torch.arange(4))]
+    return Validator(nn.Linear(4, 4, bias=False), data, k=1, monitor="top1", save_best="best.pt")
+
+
+def saved_hits():
+    return {path.name: 4 * torch.load(path)["figures"]["top1"] for path in Path().iterdir()}
+
+
+def test_a_second_run_keeps_the_first_runs_best(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    scored_with(4, saving_validator())
+    scored_with(3, scored_with(1, saving_validator()))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "best.pt" in line and "best-1.pt" in line
+    scored_with(2, saving_validator())
+    assert saved_hits() == {"best.pt": 2, "best-1.pt": 4, "best-2.pt": 3}
+
+
+@pytest.mark.parametrize(("is_older", "expected"), [(True, {"best.pt": 2, "best-1.pt": 4}), (False, {"best.pt": 2})])
+def test_a_resumed_run_replaces_only_the_best_that_it_knows(tmp_path, monkeypatch, is_older, expected):
+    monkeypatch.chdir(tmp_path)
+    first = scored_with(1, saving_validator())
+    first.history[-1]["lr"] = 0.1  # users add to the rows
+    state = first.state_dict()
+    if is_older:
+        scored_with(4, first)
+    (resumed := saving_validator()).load_state_dict(state)
+    scored_with(2, resumed)
+    assert saved_hits() == expected
+
+
+def test_a_validator_that_is_rewound_or_overwritten_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    validator = scored_with(1, saving_validator())
+    state = validator.state_dict()
+    scored_with(4, validator).load_state_dict(state)
+    scored_with(2, validator)
+    assert saved_hits() == {"best.pt": 2, "best-1.pt": 4}
+    Path("best.pt").write_text("someone else's")
+    scored_with(3, validator)
+    assert Path("best-2.pt").read_text() == "someone else's"
+
+
+def test_a_best_that_the_safe_loader_refuses_is_still_known_as_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    validator = saving_validator()
+    validator.model.register_state_dict_post_hook(lambda _, state, *__: state.update(extra=Path("extra")))
+    scored_with(2, scored_with(1, validator))
+    assert [path.name for path in Path().iterdir()] == ["best.pt"]

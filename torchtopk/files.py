@@ -1,12 +1,14 @@
 """Writes files whole or not at all."""
 
+import itertools
 import os
 import secrets
 import shutil
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,8 +28,10 @@ def check_writable(path: StrPath) -> None:
 
 
 @contextmanager
-def replacing(path: StrPath, mode: str = "w", encoding: str | None = "utf-8") -> Iterator[IO[Any]]:
-    """A file that takes the place of `path` only once it is complete."""
+def replacing(
+    path: StrPath, mode: str = "w", encoding: str | None = "utf-8", keeps_old: bool = False
+) -> Iterator[IO[Any]]:
+    """Open a file that takes the place of `path` only once it is complete. `keeps_old` renames the one there first."""
     path = Path(path)
     # A file name that is not valid Unicode is shown escaped.
     text: dict[str, Any] = {} if "b" in mode else {"encoding": encoding, "errors": "backslashreplace", "newline": ""}
@@ -43,7 +47,20 @@ def replacing(path: StrPath, mode: str = "w", encoding: str | None = "utf-8") ->
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if keeps_old and path.exists():
+                _set_aside(path.resolve())
             draft.replace(path.resolve())
+
+
+def _set_aside(path: Path) -> None:
+    """Give the file the first free name with a number, such as best-1.pt, and say so."""
+    for number in itertools.count(1):
+        aside = path.with_stem(f"{path.stem}-{number}")
+        with suppress(FileExistsError):
+            aside.touch(exist_ok=False)  # takes the name, even if another process wants it too
+            break
+    path.replace(aside)
+    print(f"torchtopk: kept the earlier {path} as {aside.name}", file=sys.stderr)
 
 
 def _is_stream(path: Path) -> bool:

@@ -10,9 +10,10 @@ from torch import nn
 from ..datasets import describe, listed_labels, parts_of
 from ..files import StrPath, check_writable, replacing
 from ..scoring.result import Result
+from .data.kept import Stamp, stamp_of
 from .data.loaders import find_loader
 from .data.preprocessing import Inexpressible, recipe_of
-from .distributed.collectives import rank
+from .distributed.collectives import claim, is_claimed_by_lower_rank, rank
 from .history import Row
 from .model.wrappers import device_of, is_sharded, is_zero3, unwrap
 from .options import Options
@@ -21,20 +22,27 @@ CHECKPOINT_FORMAT = 1
 
 
 class BestSaver:
-    def __init__(self, path: StrPath, model: nn.Module, options: Options) -> None:
+    def __init__(self, path: StrPath, model: nn.Module, options: Options, is_together: bool) -> None:
+        """`is_together` says that all ranks save one model, which rank 0 writes."""
         if is_zero3(model):
             raise ValueError("save_best cannot gather the weights of ZeRO-3; use DeepSpeed's own saving, under is_best")
         self._path = Path(path)
         self._options = options
         self._has_warned = False
-        if rank() == 0:
+        self._written: tuple[Row, Stamp | None] | None = None
+        self._is_writer = rank() == 0 or not is_together
+        if self._is_writer:
+            claim(str(self._path.resolve()))
+        if self._may_write():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             check_writable(self._path)
 
-    def save(self, model: nn.Module, data: Any, result: Result, row: Row) -> None:
-        """On every rank, since sharded weights have to be gathered. Rank 0 alone writes."""
+    def save(self, model: nn.Module, data: Any, result: Result, row: Row, best: Row | None) -> None:
+        """Write the model as the pass `row`, which has beaten `best`. Every rank of a sharded model must call it."""
+        if not self._may_write() and not is_sharded(model):
+            return
         weights = _whole_weights(model)
-        if rank() != 0:
+        if not self._is_writer:
             return
         contents = {
             "format": CHECKPOINT_FORMAT,
@@ -46,8 +54,30 @@ class BestSaver:
             "step": row["step"],
             "figures": dict(row),
         }
-        with replacing(self._path, "wb") as file:
+        with replacing(self._path, "wb", keeps_old=not self._holds(best)) as file:
             torch.save(contents, file)
+        self._written = row, stamp_of(str(self._path))
+
+    def _may_write(self) -> bool:
+        """Of the ranks that validate alone and name one path, only the lowest writes it."""
+        if self._is_writer and is_claimed_by_lower_rank(str(self._path.resolve())):
+            self._is_writer = False
+            if self._options.distributed is False:
+                message = f"rank {rank()} saves nothing, since a lower rank writes {self._path}; give each its own path"
+                warnings.warn(message, stacklevel=2)
+        return self._is_writer
+
+    def _holds(self, best: Row | None) -> bool:
+        """Whether the file at the path is the checkpoint of the pass `best`."""
+        if best is None or not self._path.is_file():
+            return False
+        if self._written == (best, stamp_of(str(self._path))):
+            return True
+        try:
+            saved = torch.load(self._path, "meta", weights_only=True)["figures"]
+            return all(str(best[name]) == str(value) for name, value in saved.items())  # as text, NaN equals NaN
+        except Exception:  # any other file, which is then kept
+            return False
 
     def _classes(self, data: Any, result: Result) -> list[str] | None:
         loader = find_loader(data)
@@ -87,8 +117,6 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
 
         needs_moving = device_of(model) != torch.device("cpu")  # FSDP1 of torch 2.6 crashes if they are there already
         return get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=needs_moving))
-    if rank() != 0:
-        return {}
     state = unwrap(model).state_dict()
     for name in list(state):  # in place, since the dict carries each module's version
         value = state.pop(name)

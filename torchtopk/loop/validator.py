@@ -92,7 +92,8 @@ class Validator:
         self._monitor.check(self._options, None if classes is None else len(classes))
         self._cache = Cache.for_setting(cache, data)
         self._tracker = Tracker(model, self._options)
-        self._saver = None if save_best is None else BestSaver(save_best, model, self._options)
+        is_together = should_merge(self._options.distributed, data) or is_sharded(model)
+        self._saver = None if save_best is None else BestSaver(save_best, model, self._options, is_together)
 
     def step(self, n: int | None = None) -> Result | None:
         """Count a training step. Validate and return the `Result` if a pass is due, and otherwise return None.
@@ -231,9 +232,9 @@ class Validator:
             ranks = Ranks(device_of(self.model))
         if ranks is None:
             if row["best"]:
-                saver.save(self.model, self.data, result, row)
+                saver.save(self.model, self.data, result, row, self.best)
             return
         with ranks.failing_together():
             if ranks.numbers(row["best"])[0]:
-                saver.save(self.model, self.data, result, row)
+                saver.save(self.model, self.data, result, row, self.best)
             ranks.numbers(0)  # so that any rank may read the file afterwards

@@ -6,7 +6,7 @@ others are: it takes part in one more, and they all learn of it there.
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,20 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+def claim(name: str) -> None:
+    """Note that this rank wants `name`. It is no collective, so the other ranks need not take part."""
+    if world_size() > 1:
+        with suppress(dist.DistError):  # the rank that held the group's store has finished
+            dist.distributed_c10d._get_default_store().set(f"torchtopk/{rank()}/{name}", "")
+
+
+def is_claimed_by_lower_rank(name: str) -> bool:
+    with suppress(dist.DistError):
+        keys = (f"torchtopk/{lower}/{name}" for lower in range(rank()))
+        return any(dist.distributed_c10d._get_default_store().check([key]) for key in keys)
+    return False
 
 
 class RankFailed(RuntimeError):
