@@ -1,7 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-GPU_TESTS = scores validate isolation shortcuts image_folders distributed memory measures
 
 .PHONY: demo test lint bench gpu
 
@@ -22,7 +21,7 @@ bench: $(VENV)/.installed-bench
 
 # With the Python at hand, since a machine with a GPU has its own torch. It downloads nothing.
 gpu:
-	$(PYTHON) -m pytest -k "cuda or nccl or gpu or pinned" $(addprefix tests/test_,$(addsuffix .py,$(GPU_TESTS)))
+	$(PYTHON) -m pytest -m hardware --continue-on-collection-errors
 	$(PYTHON) -m benchmarks gpu
 
 $(BIN)/python:

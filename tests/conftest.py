@@ -1,17 +1,34 @@
 import multiprocessing
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from simulated_gpu import CAN_SIMULATE, simulated_gpu
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-DEVICES = ["cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+HARDWARE = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+SIMULATED = ["simulated-cuda"] * CAN_SIMULATE
+
+
+def on_devices(*names):
+    """`make gpu` selects the tests of real devices by this mark."""
+    return [pytest.param(name, marks=[pytest.mark.hardware] * (name in HARDWARE)) for name in names]
+
+
+@contextmanager
+def device_named(name):
+    if name in SIMULATED:
+        with simulated_gpu():
+            yield torch.device("cuda", 0)
+    else:
+        yield torch.device(name)
 
 
 @pytest.fixture(autouse=True)
@@ -19,18 +36,33 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=on_devices("cpu", *HARDWARE, *SIMULATED))
 def device(request):
+    """Every device that is present, and the simulated one."""
+    with device_named(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=on_devices("cpu", *HARDWARE))
+def real_device(request):
+    """For a test that needs what the simulation lacks: backward, lazy modules or compiling."""
     return torch.device(request.param)
 
 
-@pytest.fixture(params=[*DEVICES, "cpu-as-device"])
-def scoring_device(request, monkeypatch):
-    """Every device present, and the CPU made to take the path of a device that cannot be read."""
-    if request.param == "cpu-as-device":
-        for module in ("ranking", "scores", "inputs"):
-            monkeypatch.setattr(f"torchtopk.scoring.{module}.can_read", lambda tensor: False)
-    return torch.device(request.param.partition("-")[0])
+@pytest.fixture(params=on_devices(*(name for name in HARDWARE + SIMULATED if name.endswith("cuda"))))
+def cuda(request):
+    """A real CUDA device, or else the simulated one."""
+    with device_named(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def gpu():
+    """The simulated GPU itself, for its counts."""
+    if not CAN_SIMULATE:
+        pytest.skip("needs a newer torch, on a machine without CUDA")
+    with simulated_gpu() as gpu:
+        yield gpu
 
 
 @pytest.fixture(params=[one for one in ("fork", "spawn") if one in multiprocessing.get_all_start_methods()])

@@ -11,7 +11,8 @@ from torch import nn
 
 from torchtopk import Validator, validate
 
-GROUPS = [(1, "gloo"), (2, "gloo"), (3, "gloo")] + [(n, "nccl") for n in (1, 2) if torch.cuda.device_count() >= n]
+GROUPS = [(1, "gloo"), (2, "gloo"), (3, "gloo")]
+GROUPS += [pytest.param((n, "nccl"), marks=pytest.mark.hardware) for n in (1, 2) if torch.cuda.device_count() >= n]
 
 
 @pytest.fixture(scope="module", params=GROUPS, ids=str)
@@ -187,21 +188,20 @@ def test_all_ranks_raise_when_one_fails(ranks, kind, fault, cause):
         assert len(ranks) == 1 or f"on rank {len(ranks) - 1}" in rank["fails", kind, fault]
 
 
-def test_data_parallel():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = network().to(device)
+def test_data_parallel(real_device):
+    model = network().to(real_device)
     wrapped = nn.DataParallel(copy.deepcopy(model))
     assert same_samples(validate(wrapped, data(11), fast=True), validate(model, data(11)), 1e-5)
 
 
 @pytest.mark.parametrize("fast", [False, True])
-def test_a_compiled_model_is_not_compiled_again_each_pass(device, fast):
+def test_a_compiled_model_is_not_compiled_again_each_pass(real_device, fast):
     graphs = []
     torch.compiler.reset()
-    model = torch.compile(network().to(device), backend=lambda graph, inputs: graphs.append(graph) or graph)
+    model = torch.compile(network().to(real_device), backend=lambda graph, inputs: graphs.append(graph) or graph)
     validator, counts = Validator(model, data(70), every=1, fast=fast), []
     for _ in range(4):
-        model(torch.randn(4, 6, device=device)).sum().backward()
+        model(torch.randn(4, 6, device=real_device)).sum().backward()
         validator.step()
         counts.append(len(graphs))
     assert counts[0] == counts[-1] > 0

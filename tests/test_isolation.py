@@ -88,9 +88,9 @@ def test_random_trees_with_shared_and_merging_modules_come_back_bit_for_bit(devi
 
 
 @pytest.mark.parametrize("through_data", [True, False])
-def test_a_train_hook_runs_both_ways_without_upsetting_a_pending_backward(device, through_data):
-    model, merged = LoRA(through_data).to(device), []
-    loss = model(torch.randn(2, 4, device=device, requires_grad=True)).sum()
+def test_a_train_hook_runs_both_ways_without_upsetting_a_pending_backward(real_device, through_data):
+    model, merged = LoRA(through_data).to(real_device), []
+    loss = model(torch.randn(2, 4, device=real_device, requires_grad=True)).sum()
     model.register_forward_hook(lambda module, *_: merged.append(module.merged))
     result = validate(model, BATCHES)
     loss.backward()
@@ -143,7 +143,7 @@ def test_every_source_of_randomness_is_put_back(device):
 
 
 @pytest.mark.parametrize("outer", [torch.enable_grad, torch.inference_mode])
-def test_cached_tensors_and_lazy_modules_go_on_training(device, outer):
+def test_cached_tensors_and_lazy_modules_go_on_training(real_device, outer):
     class Caching(nn.Module):
         scale = None
 
@@ -151,14 +151,14 @@ def test_cached_tensors_and_lazy_modules_go_on_training(device, outer):
             self.scale = torch.full_like(x[0], 2) if self.scale is None else self.scale
             return x * self.scale
 
-    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), Caching()).to(device)
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), Caching()).to(real_device)
     with outer():
         validate(model, BATCHES)
-    model(torch.randn(3, 4, device=device)).square().sum().backward()
+    model(torch.randn(3, 4, device=real_device)).square().sum().backward()
     assert model[0].weight.grad.any()
 
 
-def test_buffers_are_put_back_without_upsetting_a_pending_backward(device):
+def test_buffers_are_put_back_without_upsetting_a_pending_backward(real_device):
     class Observer(nn.Module):
         def __init__(self):
             super().__init__()
@@ -170,8 +170,8 @@ def test_buffers_are_put_back_without_upsetting_a_pending_backward(device):
             self.calls = self.calls + 1
             return x * self.scale
 
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Observer()).to(device)
-    loss = model(torch.randn(3, 4, device=device)).sum()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), Observer()).to(real_device)
+    loss = model(torch.randn(3, 4, device=real_device)).sum()
     state, scale = copy.deepcopy(model.state_dict()), model[2].scale
     validate(model, BATCHES)
     loss.backward()
@@ -211,9 +211,9 @@ def test_an_embedding_with_max_norm_is_put_back(device):
     assert same_state(model, state)
 
 
-def test_inside_an_autocast_block(device):
-    model, inputs = nn.Linear(4, 4).to(device), torch.randn(3, 4, device=device)
-    with torch.autocast(device.type, torch.bfloat16):
+def test_inside_an_autocast_block(real_device):
+    model, inputs = nn.Linear(4, 4).to(real_device), torch.randn(3, 4, device=real_device)
+    with torch.autocast(real_device.type, torch.bfloat16):
         validate(model, BATCHES)
         model(inputs).sum().backward()
         assert model.weight.grad.any()  # no cast without a gradient was left behind
@@ -275,14 +275,14 @@ def test_nested_records_are_not_searched_for_generators():
     assert len(looked_at) < 1000
 
 
-def test_gradients_are_put_back_after_a_forward_that_calls_backward(device):
+def test_gradients_are_put_back_after_a_forward_that_calls_backward(real_device):
     def adversarial(model, batch):
         with torch.enable_grad():
             inputs = batch[0].clone().requires_grad_()
             nn.functional.cross_entropy(model(inputs), batch[1]).backward()
         return model(inputs + 0.1 * inputs.grad.sign()), batch[1]
 
-    model = nn.Linear(4, 4).to(device)
+    model = nn.Linear(4, 4).to(real_device)
     model.weight.grad = gradient = torch.ones_like(model.weight)
     validate(model, BATCHES, forward=adversarial)
     assert model.weight.grad is gradient and (gradient == 1).all() and model.bias.grad is None
@@ -300,6 +300,7 @@ def test_batch_norms_statistics_keep_their_address_and_their_values(device):
     assert set(addresses) == {model.running_mean.data_ptr()} and same_state(model, state)
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_a_compiled_model_records_no_more_cuda_graphs():
     from torch._inductor.cudagraph_trees import get_container
@@ -385,12 +386,12 @@ def augment(x):
 
 @pytest.mark.filterwarnings("ignore:the validation data differs")
 @pytest.mark.parametrize("options", [{}, {"fast": True}, {"cache": True}, {"autocast": torch.bfloat16}])
-def test_training_ends_in_the_same_weights(device, options):
-    assert_training_does_not_notice(device, 0, options)
+def test_training_ends_in_the_same_weights(real_device, options):
+    assert_training_does_not_notice(real_device, 0, options)
 
 
-def test_training_on_the_same_workers_ends_in_the_same_weights(device, start_method):
-    assert_training_does_not_notice(device, 1, {})
+def test_training_on_the_same_workers_ends_in_the_same_weights(real_device, start_method):
+    assert_training_does_not_notice(real_device, 1, {})
 
 
 def assert_training_does_not_notice(device, workers, options):

@@ -36,10 +36,10 @@ def test_class_means_are_scikit_learns(rows, classes, samples, seed):
 
 
 @given(scale=st.sampled_from([1, 200]), rounded=st.booleans(), k=st.sampled_from([1, 5]), seed=st.integers(0, 999))
-def test_auroc_and_average_precision_are_scikit_learns_on_the_raw_scores(scoring_device, scale, rounded, k, seed):
+def test_auroc_and_average_precision_are_scikit_learns_on_the_raw_scores(device, scale, rounded, k, seed):
     outputs, labels = noisy(60, 2, seed)
     outputs = scale * (outputs.round() if rounded else outputs)
-    result, margin = score(outputs, labels, k=k, device=scoring_device), outputs.double().diff()[:, 0]
+    result, margin = score(outputs, labels, k=k, device=device), outputs.double().diff()[:, 0]
     assert result.auroc == pytest.approx(metrics.roc_auc_score(labels, margin))
     assert result.average_precision == pytest.approx(metrics.average_precision_score(labels, margin))
     assert result.samples.classes.shape[1] == min(k, 2)
@@ -129,7 +129,7 @@ LOGITS, TRUTH = 3 * X[:, 0] - 1, (Y == 0).float()
      (LOGITS, {"criterion": nn.BCEWithLogitsLoss(pos_weight=torch.tensor([5.0]))}),
      (LOGITS.sigmoid(), {"criterion": functional.binary_cross_entropy})],
 )  # fmt: skip
-def test_one_output_a_sample(scoring_device, outputs, options, shape):
+def test_one_output_a_sample(device, outputs, options, shape):
     outputs, truth = outputs.reshape(shape), TRUTH.reshape(shape)
     validator = Validator(nn.Identity(), batches(outputs, truth, 33), **options)
     validator.track(outputs, truth)

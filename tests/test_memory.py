@@ -94,13 +94,13 @@ def test_a_language_models_logits_are_scored_in_chunks(through):
     assert 0 < memory.peak <= 256 * MB
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_the_same_on_a_gpu():
-    logits = torch.randn(8192, 151_936, dtype=torch.bfloat16, device="cuda")
+def test_the_same_on_a_gpu(cuda):
+    rows = 8192 if torch.cuda.is_available() else 512
+    logits = torch.randn(rows, 151_936, dtype=torch.bfloat16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before, tally = torch.cuda.memory_allocated(), Tally()
-    tally.update(logits, torch.zeros(8192, dtype=torch.int64))
-    assert tally.result().count == 8192 and torch.cuda.max_memory_allocated() - before <= 256 * MB
+    tally.update(logits, torch.zeros(rows, dtype=torch.int64))
+    assert tally.result().count == rows and torch.cuda.max_memory_allocated() - before <= 256 * MB
 
 
 def test_matching_looks_at_each_class_a_few_times():

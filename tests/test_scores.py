@@ -19,14 +19,14 @@ NAN, INF = math.nan, math.inf
 
 
 @pytest.fixture
-def scored(scoring_device):
-    return lambda scores, targets, **options: score(scores, targets, device=scoring_device, **options)
+def scored(device):
+    return lambda scores, targets, **options: score(scores, targets, device=device, **options)
 
 
-def test_the_mean_is_over_samples_not_batches(scoring_device):
+def test_the_mean_is_over_samples_not_batches(device):
     outputs, targets = torch.tensor([[3.0, 0.0]] * 65), torch.tensor([0] * 64 + [1])
     batches = list(zip(outputs.split(64), targets.split(64), strict=True))
-    assert validate(nn.Identity(), batches, device=scoring_device).accuracy[1] == 64 / 65
+    assert validate(nn.Identity(), batches, device=device).accuracy[1] == 64 / 65
 
 
 def test_the_class_mean_has_its_own_name(scored):
@@ -127,11 +127,11 @@ def test_labels_of_any_form(scored, form):
     [([[0.7, 0.3, 0, 0, 0]], "0.7"), ([3.5], "3.5"), ([-1], "-1"), ([5], "label 5"), ([NAN], "nan"),
      ([[1, 1, 0, 0, 0]], "with 2"), ([[0] * 5], "with 0"), ([0, 1], r"\(2,\)"), (["cat"], "cat")],
 )  # fmt: skip
-def test_a_bad_label_is_named(scoring_device, labels, named):
+def test_a_bad_label_is_named(device, labels, named):
     tally = Tally()
     with pytest.raises((ValueError, TypeError), match=named):
-        tally.update(torch.randn(1, 5, device=scoring_device), labels)
-        tally.update(torch.randn(1, 5, device=scoring_device), torch.tensor([1.0], device=scoring_device))
+        tally.update(torch.randn(1, 5, device=device), labels)
+        tally.update(torch.randn(1, 5, device=device), torch.tensor([1.0], device=device))
         tally.result()
 
 
@@ -176,12 +176,12 @@ def test_a_batch_of_one_that_lost_its_dimension(scored, shape):
     broken=st.booleans(),
     seed=st.integers(0, 1000),
 )
-def test_sums_give_the_figures_of_rows(scoring_device, classes, finish, broken, seed):
+def test_sums_give_the_figures_of_rows(device, classes, finish, broken, seed):
     outputs, targets = noisy(90, classes, seed)
     outputs, targets[::9] = finish(outputs.round()), -100
     outputs[: 1 + broken] = NAN  # the first is ignored
     batches = list(zip(outputs.split(32), targets.split(32), strict=True))
-    rows, sums = (validate(nn.Identity(), batches, k=(2, 5), samples=kept, device=scoring_device) for kept in (1, 0))
+    rows, sums = (validate(nn.Identity(), batches, k=(2, 5), samples=kept, device=device) for kept in (1, 0))
     needing_rows = {name: value for name, value in rows.to_dict().items() if name in ("auroc", "average_precision")}
     assert sums.to_dict() | needing_rows == rows.to_dict() | ({} if broken else {"loss": pytest.approx(rows.loss)})
     assert sums.per_class() == rows.per_class() and sums.invalid == broken
@@ -217,8 +217,8 @@ def test_a_result_is_not_changed_by_later_batches():
     masked=st.sampled_from([0, 0, 0.5, 0.99]),
     seed=st.integers(0, 1000),
 )
-def test_agrees_with_a_stable_sort(scoring_device, rows, classes, levels, dtype, batch, ks, masked, seed):
-    if dtype == torch.float64 and scoring_device.type == "mps":
+def test_agrees_with_a_stable_sort(device, rows, classes, levels, dtype, batch, ks, masked, seed):
+    if dtype == torch.float64 and device.type == "mps":
         return
     torch.manual_seed(seed)
     outputs, targets = 4 * torch.randn(rows, classes, dtype=torch.float64) - seed % 20, torch.randint(classes, (rows,))
@@ -226,7 +226,7 @@ def test_agrees_with_a_stable_sort(scoring_device, rows, classes, levels, dtype,
     outputs[(torch.rand(rows, classes) < masked) & (torch.arange(classes) != targets[:, None])] = -INF
     tally = Tally(ks, outputs="logits")
     for part, labels in zip(outputs.split(batch), targets.split(batch), strict=True):
-        tally.update(part.to(scoring_device), labels.to(scoring_device))
+        tally.update(part.to(device), labels.to(device))
     result, (order, place, loss) = tally.result(), oracle(outputs, targets)
 
     best = torch.from_numpy(order[:, : max(ks)].copy())
@@ -245,11 +245,11 @@ def test_agrees_with_scikit_learn(device, classes, rows, seed):
 
 
 @pytest.mark.parametrize(("rows", "classes"), [(9000, 10), (5000, 100), (1500, 1000), (90, 50_257)])
-def test_batches_larger_and_smaller_than_the_buffer_keep_their_order(scoring_device, rows, classes):
+def test_batches_larger_and_smaller_than_the_buffer_keep_their_order(device, rows, classes):
     outputs, targets = torch.randn(classes, rows).T, torch.randint(classes, (rows,))
     tally, sizes = Tally(), [3, rows - 12, 4, 5]
     for part, labels in zip(outputs.split(sizes), targets.split(sizes), strict=True):
-        tally.update(part.to(scoring_device), labels)
+        tally.update(part.to(device), labels)
     order, _, loss = oracle(outputs, targets)
     assert np.array_equal(tally.result().samples.classes, order[:, :10])
     np.testing.assert_allclose(tally.result().samples.loss, loss, atol=1e-4)

@@ -224,8 +224,7 @@ def test_a_python_float_in_a_batch_reaches_any_device(device):
     assert same_samples(validate(nn.Identity(), DataLoader(samples, 8), device=device), EXPECTED, 1e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_an_iterable_that_refills_one_pinned_buffer():
+def test_an_iterable_that_refills_one_pinned_buffer(cuda):
     model, buffer = nn.Linear(7, 7).cuda(), torch.empty(10, 7).pin_memory()
     model.register_forward_hook(lambda *_: torch.cuda._sleep(10**7))  # so that the next copy has to queue
     batches = list(zip(X.split(10), Y.split(10), strict=True))
@@ -278,6 +277,16 @@ def test_scoring_never_reads_the_device(labels):
     assert tally.rows == 50_100
 
 
+def test_waits_for_the_device_do_not_grow_with_the_batches(gpu):
+    model, waits = nn.Linear(7, 7).cuda(), []
+    for batches in (2, 20):
+        gpu.reset_counts()
+        validate(model, [(X, Y)] * batches)
+        waits.append(gpu.waits)
+    assert waits[0] == waits[1] > 0
+
+
+@pytest.mark.hardware
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_the_batch_loop_does_not_wait_for_a_gpu():
     def batches():

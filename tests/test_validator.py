@@ -71,14 +71,14 @@ def test_overfitting(validation, training, expected):
 
 
 @pytest.mark.parametrize("finish", [nn.Identity(), nn.LogSoftmax(1), nn.Softmax(1)])
-def test_track_tallies_the_batches_since_the_last_pass(scoring_device, finish):
+def test_track_tallies_the_batches_since_the_last_pass(device, finish):
     validator = Validator(nn.Identity(), DATA, every=1)
     for seed in range(2):
         outputs, targets = noisy(9000, seed=seed)
         targets[::7] = -100
         for part, labels in zip(outputs.split(64), targets.split(64), strict=True):
-            part = finish(part).to(scoring_device)
-            with torch.autocast(scoring_device.type, torch.bfloat16, enabled=seed == 1):
+            part = finish(part).to(device)
+            with torch.autocast(device.type, torch.bfloat16, enabled=seed == 1):
                 validator.track(part, labels)
         validator.run()
         metrics = score(outputs, targets).metrics("train_")
