@@ -59,7 +59,7 @@ def measures(scale):
     )
     shifted = torchtopk.Result(samples, (1,), 21_000, "logits")
     show(f"mismatch(), {len(labels):,} samples of 21,000 shifted classes", lambda: replace(shifted).mismatch())
-    show("  the class means", lambda: replace(shifted).measures())
+    show("  the class means", lambda: replace(shifted)._measures())
 
 
 def archives(scale, folder):

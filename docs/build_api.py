@@ -36,33 +36,29 @@ samples of three classes. It gets the third sample wrong.
 ```"""
 
 GROUPS = {
-    "Passes": "validate Validator Tally predict Predictions next_token per_position Restricted lightning.Validate",
+    "Passes": "validate Validator Tally predict Predictions next_token per_position Restricted Cache "
+    "lightning.Validate",
     "Results": "Result Samples compare Comparison",
     "Pictures and files": "plot_predictions plot_history plot_confusion plot_calibration "
     "write_report write_predictions read_predictions",
     "Data and models": "split ImageSet ImageFiles load_dataset load_checkpoint Loaded load_model Model Recipe",
+    "Errors": "Question RankFailed",
 }
 
-# Classes that users are given and do not import, by their modules.
-RETURNED = {
-    "Predictions": "scoring.samples",
-    "Samples": "scoring.samples",
-    "Comparison": "scoring.comparison",
-    "Loaded": "sources.checkpoints",
-    "Model": "sources.model",
-}
+# Classes that users are given and do not make.
+RETURNED = ["Result", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed"]
 
 # Members without an underscore that only the package, torch or Lightning uses. Every other must be documented.
 INTERNAL = {
-    "Restricted": "model training present forward",
+    "Restricted": "model outputs training present forward told",
     "Validate": "state_key state_dict load_state_dict "
     "on_train_start on_train_batch_end on_train_epoch_end on_validation_epoch_end",
     "Validator": "model data every monitor patience min_delta",
-    "Result": "kept counts curve restricted_to ranked_classes subset size measures is_at_chance",
+    "Cache": "pixels room_for_batches stored over",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",
     "ImageSet": "matched label_source class_source describe image_list check_outputs",
-    "Model": "preprocessing known_classes outputs count_image_outputs count_outputs",
+    "Model": "preprocessing known_classes outputs count_image_outputs",
     "Recipe": "size mean std crop interpolation grey squash resize upright",  # listed as its parameters
 }
 
@@ -77,13 +73,13 @@ def build() -> str:
     for title, names in groups.items():
         parts.append(f"## {title}")
         for name in names:
-            found = package[f"{RETURNED[name]}.{name}" if name in RETURNED else name]
+            found = package[name]
             parts += entry(name, found.final_target if found.is_alias else found)
     return "\n\n".join(parts) + "\n"
 
 
 def entry(name: str, item: griffe.Object) -> list[str]:
-    call = f"class {name}" if name in RETURNED or name == "Result" else signature(f"torchtopk.{name}", item)
+    call = f"class {name}" if name in RETURNED else signature(f"torchtopk.{name}", item)
     parts = [f"### {name}", f"```py\n{call}\n```", *description(item)]
     if item.is_class:
         parts += attributes(item)
@@ -140,11 +136,18 @@ def sections(item: griffe.Object, kind: str) -> list:
     return [one.value for one in item.docstring.parse("google", warnings=False) if one.kind.value == kind]
 
 
+def options_of_others(item: griffe.Object) -> set[str]:
+    """The options that the item takes from `validate` or `Validator`, where they are described."""
+    owner = {"predict": "validate", "Validator": "validate", "Validate": "Validator"}.get(item.name)
+    return {one.name for one in parameters(item.package[owner].final_target)} if owner else set()
+
+
 def description(item: griffe.Object) -> list[str]:
     paragraphs = "\n\n".join(sections(item, "text")).split("\n\n")
     parts = [f"```pycon\n{one}\n```" if one.startswith(">>>") else linked(one) for one in paragraphs]
     given = {one.name.lstrip("*"): one.description for section in sections(item, "parameters") for one in section}
-    if item.name not in (*RETURNED, "Result") and list(given) != [one.name for one in parameters(item)]:
+    inherited = options_of_others(item) - given.keys()
+    if item.name not in RETURNED and list(given) != [one.name for one in parameters(item) if one.name not in inherited]:
         raise ValueError(f"the Args of {item.path} are not its parameters, in order")
     if given:
         parts.append(table(["parameter", "meaning"], [[f"`{name}`", text] for name, text in given.items()]))

@@ -1,34 +1,20 @@
 import multiprocessing
 import os
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from simulated_gpu import CAN_SIMULATE, simulated_gpu
+from simulated_gpu import CAN_SIMULATE, DEVICES, HARDWARE, SIMULATED, device_named, marks_for, simulated_gpu
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
-HARDWARE = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
-SIMULATED = ["simulated-cuda"] * CAN_SIMULATE
-
 
 def on_devices(*names):
-    """`make gpu` selects the tests of real devices by this mark."""
-    return [pytest.param(name, marks=[pytest.mark.hardware] * (name in HARDWARE)) for name in names]
-
-
-@contextmanager
-def device_named(name):
-    if name in SIMULATED:
-        with simulated_gpu():
-            yield torch.device("cuda", 0)
-    else:
-        yield torch.device(name)
+    return [pytest.param(name, marks=marks_for(name)) for name in names]
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +22,16 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=on_devices("cpu", *HARDWARE, *SIMULATED))
+@pytest.fixture(params=on_devices("cpu", *HARDWARE, *SIMULATED[:1]))
 def device(request):
     """Every device that is present, and the simulated one."""
+    with device_named(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=on_devices(*DEVICES))
+def any_device(request):
+    """Those of `device`, and a simulated one without float64."""
     with device_named(request.param) as device:
         yield device
 

@@ -13,11 +13,15 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 CAN_SIMULATE = hasattr(torch._C, "_ensureCUDADeviceGuardSet") and not torch.cuda.is_available()
+HARDWARE = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+SIMULATED = ["simulated-cuda", "simulated-without-float64"] * CAN_SIMULATE
+DEVICES = ["cpu", *HARDWARE, *SIMULATED]
 DEVICE = torch.device("cuda", 0)
 FREE_BYTES = 16 << 30
 
@@ -238,3 +242,18 @@ def simulated_gpu(has_float64=True):
         with gpu:
             yield gpu
     assert not gpu.races
+
+
+@contextmanager
+def device_named(name):
+    """Yields one of DEVICES as a torch.device."""
+    if name in SIMULATED:
+        with simulated_gpu(has_float64=name == "simulated-cuda"):
+            yield DEVICE
+    else:
+        yield torch.device(name)
+
+
+def marks_for(name):
+    """`make gpu` selects the tests of real devices by this mark."""
+    return [pytest.mark.hardware] if name in HARDWARE else []

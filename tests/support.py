@@ -1,5 +1,6 @@
 """Oracles and small data that several test files use."""
 
+import os
 import subprocess
 import sys
 from contextlib import suppress
@@ -80,6 +81,8 @@ def colour_model(order=("blue", "green", "red")):
 def run_python(*arguments, timeout=240, **options):
     """Under a time limit, after which the process and its children are ended."""
     command = [sys.executable, *map(str, arguments)]
+    paths = [str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    options.setdefault("env", os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             out, err = process.communicate(timeout=timeout)

@@ -128,23 +128,37 @@ def test_lightning(names):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_transformers_trainer(names, tmp_path):
+@pytest.mark.parametrize("case", ["best", "several sets", "compute_metrics", "schedule-free"])
+def test_transformers_trainer_logs_what_the_stock_one_does(names, tmp_path, case):
     import transformers
+    from schedulefree import AdamWScheduleFree
     from test_conformance import text_classifier
 
     rows = [{"input_ids": torch.arange(4) + number, "labels": number % 7} for number in range(21)]
-    settings = {
-        "eval_strategy": "epoch",
-        "save_strategy": "epoch",
-        "use_cpu": True,
-        "report_to": [],
-        "disable_tqdm": True,
-    }
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "num_train_epochs": 2}
-    arguments = transformers.TrainingArguments(tmp_path, **settings, **best)
-    trainer = run_recipe("transformers", names)["Trainer"](text_classifier(), arguments, None, rows, rows)
-    trainer.train()
-    assert trainer.state.best_metric == pytest.approx(transformers.Trainer.evaluate(trainer)["eval_loss"])
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 2, "learning_rate": 0.01}
+    settings |= {"use_cpu": True, "report_to": [], "disable_tqdm": True, "lr_scheduler_type": "constant"}
+    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"} if case == "best" else {}
+
+    def train(kind):
+        torch.manual_seed(0)
+        model = text_classifier()
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0  # the stock loop draws a random number, which would change later masks
+        more = {
+            "several sets": {"eval_dataset": {"a": rows, "b": rows[:8]}},
+            "compute_metrics": {"compute_metrics": lambda found: {"own": float(found.predictions.mean())}},
+            "schedule-free": {"optimizers": (AdamWScheduleFree(model.parameters(), 0.03), None)},
+        }.get(case, {})
+        arguments = transformers.TrainingArguments(tmp_path, **settings)
+        trainer = kind(model, arguments, train_dataset=rows, **{"eval_dataset": rows} | more)
+        trainer.train()
+        logged = [(name, value) for row in trainer.state.log_history for name, value in row.items()]
+        figures = [value for name, value in logged if name.startswith("eval") and name.endswith(("loss", "own"))]
+        return figures + [trainer.predict(rows).predictions.mean()], any(name.endswith("top1") for name, _ in logged)
+
+    (expected, _), (found, has_top1) = train(transformers.Trainer), train(run_recipe("transformers", names)["Trainer"])
+    assert found == pytest.approx(expected, rel=1e-4) and len(found) > 2 and has_top1
 
 
 def test_a_schedule_free_optimiser(names):

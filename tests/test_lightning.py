@@ -6,11 +6,14 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from support import Pairs, noisy, torchrun
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from support import Pairs, colour_model, noisy, save_images, torchrun
+from test_table import through_lightning
 from torch import nn
 from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
 
+from torchtopk import Recipe
 from torchtopk.lightning import Validate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -85,6 +88,58 @@ def test_resuming_and_stopping_early():
     fit([Validate(VAL, **options), checkpoint := ModelCheckpoint()])
     fit([resumed := Validate(VAL, **options), ModelCheckpoint()], resume=checkpoint.best_model_path, max_epochs=9)
     assert [row["step"] for row in resumed.validator.history] == [10, 20, 30, 40]
+
+
+class EachEpoch(WeightAveraging):
+    def should_update(self, step_idx=None, epoch_idx=None):
+        return epoch_idx is not None
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "checkpointing", "loaders"),
+    [(WeightAveraging, {"every_n_train_steps": 4}, []), (WeightAveraging, {}, [VAL]), (EachEpoch, {}, [])],
+)
+def test_under_weight_averaging_the_weights_that_are_saved_are_scored(kind, checkpointing, loaders, comes_first):
+    checkpoint = ModelCheckpoint(monitor="val_loss", save_top_k=-1, **checkpointing)
+    pair = [kind(), callback := Validate(VAL, every=5, save_best="best.pt")]
+    _, module = fit([*(pair if comes_first else pair[::-1]), checkpoint], *loaders)
+    for path, loss in checkpoint.best_k_models.items():
+        assert own_figure(Module.load_from_checkpoint(path)) == pytest.approx(loss.item())
+    (best := Module()).load_state_dict(torch.load("best.pt")["model"])
+    assert own_figure(best) == pytest.approx(callback.validator.best["loss"]) and checkpoint.best_k_models
+    torch.testing.assert_close(module.state_dict(), fit([kind()], *loaders)[1].state_dict(), rtol=0, atol=0)
+
+
+def test_a_second_fit_goes_on_and_another_module_starts_anew():
+    trainer, module = fit([callback := Validate(VAL, monitor=lambda result: result.loss, save_best="best.pt")])
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(module, TRAIN)
+    assert [row["step"] for row in callback.validator.history] == [10, 20, 30, 40]
+    assert torch.load("best.pt")["step"] == 10 and not Path("best-1.pt").exists()
+    lightning.Trainer(**QUIET, callbacks=[callback], max_epochs=4).fit(module, DataLoader(TRAIN.dataset, 100))
+    assert len(callback.validator.history) == 8
+    fit([callback])
+    assert len(callback.validator.history) == 2 and Path("best-1.pt").exists()
+
+
+def test_autocast_is_for_the_trainers_device(cuda):
+    seen, model = [], nn.Linear(7, 7)
+    model.register_forward_hook(lambda module, inputs, outputs: seen.append((outputs.device.type, outputs.dtype)))
+    through_lightning(model, VAL, {"autocast": torch.bfloat16}, cuda)
+    assert set(seen) == {("cuda", torch.bfloat16)}
+
+
+def test_preprocessing_is_recorded_unless_a_hook_may_change_the_batch():
+    photos = ImageFolder(save_images("val", ["blue/a.png", "green/a.png", "red/a.png"]), Recipe(4, 0, 1).transform())
+    through_lightning(colour_model(), photos, {"save_best": "plain.pt"}, torch.device("cpu"))
+    assert torch.load("plain.pt")["preprocessing"]["size"] == 4 and torch.load("plain.pt")["classes"] == photos.classes
+
+    module = Module()
+    module.net = nn.Sequential(nn.Flatten(), nn.Linear(48, 3))
+    trainer = lightning.Trainer(**QUIET, callbacks=[Validate(photos, save_best="hooked.pt")], max_epochs=1)
+    trainer.fit(module, DataLoader(photos))
+    assert "hook may change" in torch.load("hooked.pt")["preprocessing"]
 
 
 def test_several_devices(tmp_path):

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import importlib.metadata
 import importlib.util
 import inspect
 import json
@@ -13,6 +14,7 @@ from support import ROOT, run_python, same_samples, save_images, score
 from torch import nn
 
 import torchtopk
+from torchtopk.lightning import Validate
 from torchtopk.loop.options import Options
 
 STORED = ROOT / "tests" / "stored"
@@ -25,13 +27,38 @@ def test_the_public_names():
         *("next_token", "per_position"),
         *("load_checkpoint", "load_model", "load_dataset", "ImageSet", "ImageFiles", "Recipe"),
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
+        *("Cache", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed"),
         *("write_report", "write_predictions", "read_predictions"),
     }
 
 
-def test_validate_and_the_validator_have_the_same_options():
-    parameters = list(inspect.signature(torchtopk.validate).parameters.values())[2:]
-    assert {one.name: one.default for one in parameters} == dataclasses.asdict(Options())
+def options_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    assert all(one.kind != one.VAR_KEYWORD for one in parameters)
+    return {one.name: (one.annotation, one.default) for one in parameters if one.kind == one.KEYWORD_ONLY}
+
+
+def test_every_entry_point_lists_every_option_in_its_signature():
+    shared, of_validator = options_of(torchtopk.validate), options_of(torchtopk.Validator)
+    assert list(shared) == [field.name for field in dataclasses.fields(Options)]
+    for function, base, differing in (
+        (torchtopk.Validator, shared, set()),
+        (torchtopk.predict, shared, {"k"}),
+        (Validate, of_validator, {"distributed", "progress"}),
+    ):
+        own = options_of(function)
+        assert {name for name in base if own[name] != base[name]} == differing
+
+
+@pytest.mark.parametrize("function", [torchtopk.Validator, torchtopk.predict, Validate])
+def test_a_misspelt_option_gets_a_plain_error_at_once(function):
+    arguments = [[BATCH]] if function is Validate else [nn.Identity(), [BATCH]]
+    with pytest.raises(TypeError, match=rf"^{function.__name__}\b.* unexpected keyword argument 'max_batch'"):
+        function(*arguments, max_batch=1)
+
+
+def test_the_version_is_the_distributions():
+    assert torchtopk.__version__ == importlib.metadata.version("torchtopk")
 
 
 def imported_parts(path):
@@ -47,7 +74,8 @@ def imported_parts(path):
     return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == "torchtopk"}
 
 
-SHARED = {"scoring", "datasets", "files", "recipes", "transforms"}
+BASE = {"recipes", "questions", "torch_internals"}
+SHARED = BASE | {"scoring", "datasets", "files", "transforms", "loader_kinds", "processes"}
 
 
 @pytest.mark.parametrize("layer", ["loop", "views", "sources", *sorted(SHARED)])
@@ -56,9 +84,14 @@ def test_imports_go_one_way(layer):
     files = list(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
     imported = set().union(*map(imported_parts, files)) - {layer}
     if layer in SHARED:
-        assert imported <= {"recipes"}
+        assert imported <= BASE
     else:
         assert "scoring" in imported and imported <= SHARED
+
+
+def test_the_command_runs_models_through_the_public_api():
+    imported = set().union(*map(imported_parts, (ROOT / "torchtopk/cli").glob("*.py")))
+    assert "loop" not in imported and {"Validator", "predict"} <= imported
 
 
 def test_importing_loads_nothing_heavy():
@@ -102,6 +135,14 @@ def test_a_stored_validator_of_format_2_resumes():
     validator.load_state_dict(torch.load(STORED / "validator-2.pt", weights_only=True))
     result = validator.run()
     assert validator.best["step"] == 0 and validator.history[1]["train_criterion"] == pytest.approx(result.loss)
+
+
+def test_a_stored_validator_of_format_3_resumes():
+    validator = torchtopk.Validator(nn.Identity(), [BATCH], k=(1, 2))
+    validator.load_state_dict(torch.load(STORED / "validator-3.pt", weights_only=True))
+    result = validator.run()
+    tracked = [validator.history[1][f"train_{name}"] for name in ("loss", "top1", "criterion")]
+    assert validator.best["step"] == 0 and tracked == pytest.approx([result.loss, 2 / 3, 0.25])
 
 
 def test_a_stored_best_checkpoint_of_format_1_is_scored_with_no_flag(command, tmp_path):

@@ -1,18 +1,23 @@
 """A validation pass for PyTorch: exact top-k accuracy and loss, without disturbing training."""
 
-from .loop.model.positions import next_token, per_position
-from .loop.model.restrict import Restricted
+from .loop.data.cache import Cache
+from .loop.distributed.collectives import RankFailed
+from .loop.model.tokens import next_token, per_position
+from .loop.model.wrappers import Restricted
 from .loop.predict import predict
 from .loop.validate import validate
 from .loop.validator import Validator
+from .questions import Question
 from .recipes import Recipe
-from .scoring.comparison import compare
+from .scoring.comparison import Comparison, compare
 from .scoring.result import Result
+from .scoring.samples import Predictions, Samples
 from .scoring.tally import Tally
-from .sources.checkpoints import load_checkpoint
+from .sources.checkpoints import Loaded, load_checkpoint
 from .sources.datasets import load_dataset
 from .sources.image_files import ImageFiles
 from .sources.images import ImageSet
+from .sources.model import Model
 from .sources.models import load_model
 from .sources.predictions import read_predictions
 from .sources.split import split
@@ -22,12 +27,22 @@ from .views.plots import plot_confusion, plot_history
 from .views.predictions import write_predictions
 from .views.report import write_report
 
+__version__ = "0.1.0"
+
 __all__ = [
+    "Cache",
+    "Comparison",
     "ImageFiles",
     "ImageSet",
+    "Loaded",
+    "Model",
+    "Predictions",
+    "Question",
+    "RankFailed",
     "Recipe",
     "Restricted",
     "Result",
+    "Samples",
     "Tally",
     "Validator",
     "compare",

@@ -1,4 +1,4 @@
-"""Writes files whole or not at all."""
+"""Writes files whole or not at all, and tells whether one has changed."""
 
 import itertools
 import os
@@ -7,12 +7,17 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 StrPath = str | os.PathLike[str]
+Stamp = tuple[int, int, int, int]
+
+_TICK = 0.02  # seconds within which two writes may get one time stamp
+_COARSE_TICK = 2.0  # on a file system whose stamps have no fractions
 
 
 def check_writable(path: StrPath) -> None:
@@ -96,3 +101,16 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise type(error)(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def stamp_of(file: StrPath) -> Stamp | None:
+    """Return a value that any later change to the file will change, or None if the file is gone."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
+    age = time.time() - status.st_ctime
+    if 0 <= age < tick:  # a write just after this one could get the same stamp
+        time.sleep(tick - age)
+    return status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino

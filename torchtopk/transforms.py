@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .recipes import Recipe
+from .torch_internals import has_forward_hooks
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def read_stages(transform: Any) -> Stages | None:
     from torchvision.transforms import v2
 
     steps = _flatten(transform)
-    if any(getattr(step, "_forward_hooks", None) or getattr(step, "_forward_pre_hooks", None) for step in steps):
+    if any(map(has_forward_hooks, steps)):
         return None
     geometry = v1.Grayscale, v1.Resize, v1.CenterCrop, v2.Grayscale, v2.Resize, v2.CenterCrop
     pointwise = v1.Normalize, v1.ConvertImageDtype, v2.Normalize, v2.ToDtype, v2.ConvertImageDtype, v2.ToPureTensor
@@ -80,7 +81,7 @@ def _flatten(step: Any) -> list[Any]:
 
     if type(step) in (v1.Compose, v2.Compose):
         return [leaf for inner in step.transforms for leaf in _flatten(inner)]
-    if type(step) is _presets.ImageClassification and not step._forward_hooks:  # from `weights.transforms()`
+    if type(step) is _presets.ImageClassification and not has_forward_hooks(step):  # from `weights.transforms()`
         geometry = [v1.Resize(step.resize_size, step.interpolation), v1.CenterCrop(step.crop_size)]
         return [*geometry, v1.PILToTensor(), v1.ConvertImageDtype(torch.float), v1.Normalize(step.mean, step.std)]
     return [step]

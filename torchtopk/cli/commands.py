@@ -6,8 +6,8 @@ from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
 
+from .. import predict
 from ..files import replacing
-from ..loop.predict import predict
 from ..scoring.comparison import compare
 from ..scoring.result import JSON_FORMAT
 from ..sources.image_files import ImageFiles

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..loop.data.loaders import is_split_over_ranks
-from ..loop.data.plan import draw
-from ..loop.distributed.collectives import world_size
+from ..loader_kinds import is_split_over_ranks
+from ..processes import world_size
 from ..scoring.wording import counted
 from ..sources.alignment import align
 from ..sources.datasets import NAMED, dataset_name, load_dataset
@@ -22,7 +21,6 @@ class Data(NamedTuple):
     dataset: Any
     loader: Any
     matched: Matched
-    left_out: int = 0  # by a loader that `loader` was made from
 
     @property
     def names(self) -> list[str]:
@@ -107,6 +105,4 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
         return Data(dataset, given, matched)
     if is_split_over_ranks(given):  # it knows only this rank's batches
         return Data(dataset, subject.loader(aligned, **settings), matched)
-    plan = draw(given.batch_sampler, max_batches=None)
-    batches = [list(batch) for batch in plan.batches]
-    return Data(dataset, subject.loader(aligned, batches, **settings), matched, plan.coverage().left_out)
+    return Data(dataset, subject.loader(aligned, given.batch_sampler, **settings), matched)

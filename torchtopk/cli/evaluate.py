@@ -4,15 +4,10 @@ import math
 import os
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..loop.data.cache import Cache
-from ..loop.data.kept import KeptPixels
-from ..loop.distributed.collectives import rank
-from ..loop.model.restrict import Restricted
-from ..loop.options import Options
-from ..loop.run import run as run_pass
+from .. import Cache, Restricted, Validator
+from ..processes import rank
 from ..scoring.result import JSON_FORMAT, Result
 from ..sources.images import ImageSet
 from ..sources.matching import check_result
@@ -69,10 +64,9 @@ def run_eval(args: Namespace) -> Output:
     if len(jobs) == 1:
         return _output_of_one(_score(args, *jobs[0]), args)
 
-    runs, failures, cache = [], {}, None
+    runs, failures = [], {}
+    cache = Cache(_room_for_pixels()) if len(args.checkpoints) > 1 else None  # so that each image is decoded once
     for spec, checkpoint in jobs:
-        if len(args.checkpoints) > 1 and checkpoint == args.checkpoints[0]:  # so that each image is decoded once
-            cache = Cache(KeptPixels(_room_for_pixels(), forgets=False))
         try:
             runs.append(_score(args, spec, checkpoint, cache))
         except Exception as error:  # the others' results are not to be lost
@@ -134,13 +128,12 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     present = set() if images is None else images.present_classes()
     groups = images.column(args.group_by) if images and args.group_by else None
     module = Restricted(subject.module, present) if args.only_present else subject.module
-    result = run_pass(module, data.loader, Options(k=args.k, distributed=True, **subject.options), cache)
-    result = replace(result, left_out=result.left_out + data.left_out)
+    result = Validator(module, data.loader, k=args.k, distributed=True, cache=cache or False, **subject.options).run()
     check_result(result, data.matched)
 
     if images is not None:
         subject.note_images(images)
-    about = subject.about | {"outputs": result.outputs, "ranked": _ranked(result, len(present))}
+    about = subject.about | {"outputs": result.outputs, "ranked": _ranked(result, len(present), args.only_present)}
     if result.fast:
         about["device"] += ", through the quicker copy of --fast"
     if result.is_at_chance and rank() == 0:
@@ -153,8 +146,8 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     return Scored(result, {name: about[name] for name in _ABOUT if name in about}, data, spec, checkpoint, groups)
 
 
-def _ranked(result: Result, present: int) -> str:
-    if result.restricted_to is not None:
+def _ranked(result: Result, present: int, is_restricted: bool) -> str:
+    if is_restricted:
         return f"only the {present:,} classes present, of {result.num_classes:,}"
     if present in (0, result.num_classes):
         return f"all {result.num_classes:,} classes"

@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 
 import torch.distributed as dist
 
-from ..loop.distributed.collectives import rank
+from ..processes import rank
 from ..views.names import printable
 from .arguments import build_parser
 from .commands import run_compare, run_predict

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from ..sources.questions import Question, question_in
+from ..questions import Question, question_in
 from ..views.names import printable
 
 

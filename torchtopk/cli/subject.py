@@ -2,18 +2,18 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
-from ..loop.batches import to_device
-from ..loop.distributed.collectives import rank, world_size
-from ..loop.model.forward import call
+from .. import predict
+from ..processes import rank, world_size
 from ..scoring.wording import counted
 from ..sources.factories import allow_local_imports
 from ..sources.image_files import ImageFiles
+from ..sources.model import trying_input
 from ..sources.models import load_model
 from .workers import FactoryTransform, count_workers
 
@@ -82,7 +82,9 @@ class Subject:
         return transform
 
     def count_outputs(self, batch: Any) -> int:
-        return self.model.count_outputs(lambda: call(self.module, to_device(batch, self.device)), batch)
+        with trying_input(batch):
+            options = {"outputs": self.options["outputs"], "device": self.device}
+            return predict(self.module, [batch], distributed=False, progress=False, **options).num_classes
 
     def note_images(self, images: ImageFiles) -> None:
         """Once they have all been read."""
@@ -91,14 +93,27 @@ class Subject:
             done = "read upright" if images.upright else "read as stored"
             self.about["rotated"] = f"{counted(rotated, 'image')} with an EXIF rotation, {done}"
 
-    def loader(self, dataset: Any, batches: list[Any] | None = None, **settings: Any) -> DataLoader[Any]:
-        """Over this rank's share of the batches. They are the batches of one process, with no padding."""
+    def loader(self, dataset: Any, batch_sampler: Any = None, **settings: Any) -> DataLoader[Any]:
+        """Make a loader over this rank's share of the batches."""
         on_cpu = self.device.type == "cpu"
-        if batches is None:
-            size = self._batch_size
-            batches = [list(range(start, min(start + size, len(dataset)))) for start in range(0, len(dataset), size)]
-        batches = batches[rank() :: world_size()]
+        if batch_sampler is None:
+            batch_sampler = BatchSampler(range(len(dataset)), self._batch_size, drop_last=False)
+        batches = _OwnBatches(batch_sampler)
         settings.setdefault("num_workers", count_workers(dataset, len(batches), on_cpu))
         if self.args.workers is not None:
             settings["num_workers"] = self.args.workers
         return DataLoader(dataset, batch_sampler=batches, pin_memory=self.device.type == "cuda", **settings)
+
+
+class _OwnBatches(list[list[Any]]):
+    """This rank's share of the batches that one process would have, with no padding.
+
+    As for a BatchSampler, the length of `sampler` shows how many samples `drop_last` left out. Rank 0 owns up to them.
+    """
+
+    def __init__(self, batch_sampler: Any) -> None:
+        batches = [list(batch) for batch in batch_sampler]
+        super().__init__(batches[rank() :: world_size()])
+        drawn = getattr(batch_sampler, "sampler", None)
+        dropped = len(drawn) - sum(map(len, batches)) if isinstance(drawn, Sized) and rank() == 0 else 0
+        self.sampler = range(sum(map(len, self)) + max(0, dropped))

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from ..loop.data.images import own_cores
+from ..processes import own_cores
 from ..sources.factories import import_factory
 
 _MOST_WORKERS = 8

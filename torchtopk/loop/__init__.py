@@ -1,1 +1,1 @@
-"""A model and its batches to scoring."""
+"""Runs a model over its data, and scores what comes out. Start with validate.py."""

@@ -1,9 +1,13 @@
-"""Copies, moves and looks into a batch of any structure."""
+"""A batch of any structure: how to copy it, move it, compare it and find its labels."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
-from typing import Any
+import hashlib
+import io
+import pickle
+from collections.abc import Callable, Generator, MutableMapping
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,10 +16,44 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..datasets import label_of
+from ..scoring.inputs import has_float64
+
+Numbers = NDArray[np.int64]
+CPU = torch.device("cpu")
+
+
+@dataclasses.dataclass(slots=True)
+class Batch:
+    """The user's batch, with what is known of where it came from."""
+
+    data: Any
+    index: Numbers | None = None  # each sample's place in the dataset
+    labels: Numbers | None = None  # their labels, from before a collate_fn of the user's
+
+
+Batches = Generator[Batch, None, None]
+
+
+class Coverage(NamedTuple):
+    """How the samples that were read differ from each sample once."""
+
+    left_out: int = 0
+    repeated: int = 0
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except TypeError:  # as a DataLoader over a stream raises
+        return None
+
+
+def at_most(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
-    """A batch of the same structure, in new containers, with `function` applied to all that they hold."""
+    """Apply `function` to everything that the batch holds, and return the results in containers of the same kinds."""
     if isinstance(batch, Tensor | PackedSequence):
         return function(batch)
     if isinstance(batch, list | tuple):
@@ -47,7 +85,7 @@ def leaves(batch: Any) -> list[Any]:
 
 
 def copy_batch(batch: Any) -> Any:
-    """A copy that a model may write to."""
+    """Return a copy that a model may write to."""
     return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf), batch)
 
 
@@ -58,7 +96,7 @@ def to_device(batch: Any, device: torch.device | None) -> Any:
     def move(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf.to(device) if hasattr(leaf, "to") else leaf
-        if leaf.dtype == torch.float64 and device.type == "mps":  # as default_collate makes of any Python float
+        if leaf.dtype == torch.float64 and not has_float64(device):  # as default_collate makes of any Python float
             leaf = leaf.float()
         return leaf.to(device, non_blocking=device.type == "cuda")
 
@@ -70,13 +108,13 @@ def is_pair(batch: Any) -> bool:
 
 
 def count_samples(batch: Any) -> int | None:
-    """The length of a batch that is nothing but tensors of one length."""
+    """Return the batch's length, if it holds nothing but tensors of one length."""
     lengths = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else None for leaf in leaves(batch)}
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def class_indices(labels: Any) -> NDArray[np.int64] | None:
-    """`labels` as an array, if they are one whole number a sample and can be read without waiting for a device."""
+def class_indices(labels: Any) -> Numbers | None:
+    """Return the labels as an array, if they are one whole number a sample and are not on a device."""
     if isinstance(labels, Tensor):
         is_readable = labels.is_cpu and labels.layout == torch.strided
         labels = _as_array(labels) if is_readable else None
@@ -88,8 +126,31 @@ def class_indices(labels: Any) -> NDArray[np.int64] | None:
     return labels.astype(np.int64, copy=False) if is_whole or labels.dtype.kind in "iub" else None
 
 
-def labels_in(batch: Any) -> NDArray[np.int64] | None:
+def labels_in(batch: Any) -> Numbers | None:
     return class_indices(label_of(batch))
+
+
+def is_reordered(before: Numbers, after: Numbers | None) -> bool:
+    """Whether the same labels are in another order. Other labels are no evidence: they may have been renumbered."""
+    if after is None or np.array_equal(before, after):
+        return False
+    return np.array_equal(np.sort(before), np.sort(after))
+
+
+def digest(value: Any) -> bytes:
+    """Return a hash that is equal for equal values, whichever objects hold their tensors."""
+    return hashlib.sha256(_pickled(value, _hash_of)).digest()
+
+
+def count_bytes(value: Any) -> int:
+    sizes: list[int] = []
+
+    def note(tensor: Tensor) -> int:
+        sizes.append(tensor.numel() * tensor.element_size())
+        return 0
+
+    other_bytes = len(_pickled(value, note))
+    return sum(sizes) + other_bytes
 
 
 def _as_array(labels: Tensor) -> NDArray[Any]:
@@ -100,3 +161,28 @@ def _is_number(label: Any) -> bool:
     if isinstance(label, Tensor):
         return label.ndim == 0 and label.is_cpu
     return isinstance(label, int | float | np.integer | np.floating)
+
+
+def _hash_of(tensor: Tensor) -> Any:
+    flat = tensor.detach().to_dense().cpu().flatten().contiguous()
+    return tuple(tensor.shape), str(tensor.dtype), hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
+
+
+def _pickled(value: Any, stand_in: Callable[[Tensor], Any]) -> bytes:
+    """Pickle the value with `stand_in(tensor)` in place of each tensor, whose own pickle holds its address."""
+    stream = io.BytesIO()
+    _Pickler(stream, stand_in).dump(value)
+    return stream.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, stand_in: Callable[[Tensor], Any]) -> None:
+        super().__init__(stream)
+        self._stand_in = stand_in
+
+    def reducer_override(self, held: Any) -> Any:
+        if isinstance(held, Tensor):
+            return tuple, ([self._stand_in(held)],)
+        if isinstance(held, type | FunctionType) and "<" in held.__qualname__:  # local, so pickle cannot name it
+            return str, (held.__qualname__,)
+        return NotImplemented

@@ -1,60 +1,85 @@
-"""The figures of the training batches since the last pass."""
+"""`track`: the figures of the training batches since the last pass."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from ..scoring.criterion import CriterionTotals
-from ..scoring.outputs import ScorePicker
+from ..scoring.criterion import LossSums
 from ..scoring.scorer import Scorer
-from ..scoring.sums import Sums
+from ..scoring.scores import KINDS
+from ..scoring.sums import PlainSums, Sums
 from .distributed.collectives import Ranks
-from .model.isolation import with_criterion_isolated
-from .model.positions import as_rows
-from .model.step import with_own_padding
-from .options import Options
+from .model.isolation import isolated
+from .model.task import Layout, OutputReader, Task, batch_size_of, layout_of
+from .totals import Totals
+
+State = dict[str, Any]
 
 
 class Tracker:
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self._model = model
-        self._options = options
-        self._pick = ScorePicker(model)
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._reader = OutputReader(task)
+        self._layout: Layout | None = None  # the forward's, once a batch has needed it
         self.restart()
 
     def restart(self) -> None:
-        self._criterion = CriterionTotals(may_keep=False)
-        self._scorer = Scorer(
-            self._options.scoring, Sums(self._options.scoring), self._options.criterion, self._criterion
-        )
+        self._totals = Totals(self._task, Scorer(PlainSums(self._task.scoring)))
 
-    def add(self, outputs: Any, targets: Any) -> None:
-        rows = as_rows(self._options.forward, self._model, outputs, targets)
-        outputs, targets = rows or (self._pick(outputs, targets), targets)
-        update = partial(self._scorer.update, outputs, with_own_padding(targets, self._options))
-        with_criterion_isolated(update, self._options.criterion, getattr(outputs, "device", None))
+    def add(self, outputs: Any, targets: Any, loss: Any = None) -> None:
+        scored = self._reader.read(outputs, targets, self._layout_for(outputs, targets))
+        criterion = self._task.criterion
+        if loss is not None:
+            self._totals.add(scored, LossSums.of_batch(loss, batch_size_of(targets), criterion.is_sum))
+        elif criterion.is_own:  # it may count what it sees, or draw random numbers
+            isolated(partial(self._totals.add, scored), criterion.modules, [], scored.rows.device)
+        else:
+            self._totals.add(scored)
 
     def figures(self, ranks: Ranks | None) -> dict[str, float | None]:
-        """Of all ranks together, if `ranks` is given. Each is None if nothing was tracked."""
-        if ranks is None:
-            sums, criterion = self._scorer.totals(), self._criterion
-        else:
-            with ranks.failing_together():
-                (sums, criterion), *others = ranks.gather((self._scorer.totals(), self._criterion))
-            for other_sums, other_criterion in others:
-                sums.merge(other_sums)
-                criterion.merge(other_criterion)
-        if self._options.criterion is None:
-            return sums.figures()
-        return sums.figures() | {"criterion": criterion.value(self._options.criterion, strict=False)}
+        """Return the figures, of all ranks together if `ranks` is given. Each is None if nothing was tracked."""
+        own = self._totals.fetched()
+        (sums, loss), *others = [own] if ranks is None else ranks.gather(own)
+        for other_sums, other_loss in others:
+            sums.merge(other_sums)
+            loss = loss.plus(other_loss)
+        has_criterion = self._task.criterion.function is not None or loss.weight
+        return sums.figures() | ({"criterion": loss.value(self._task.criterion.is_sum)} if has_criterion else {})
 
-    def state_dict(self) -> dict[str, list[float]]:
-        return {"training": self._scorer.totals().values.tolist(), "criterion": self._criterion.sums.tolist()}
+    def state_dict(self) -> State:
+        ranking, loss = self._totals.fetched()
+        return {name: values.tolist() for name, values in ranking.sums._asdict().items()} | {
+            "criterion": loss._asdict()
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.restart()
-        self._scorer.totals().values = torch.tensor(state["training"], dtype=torch.float64, device="cpu")
-        if "criterion" in state:  # from format 2 on
-            self._criterion.sums = torch.tensor(state["criterion"], dtype=torch.float64, device="cpu")
+    def load_state_dict(self, state: State) -> None:
+        ranking = PlainSums(self._task.scoring)
+        ranking.sums = Sums(*(torch.tensor(state[name], dtype=torch.float64, device="cpu") for name in Sums._fields))
+        self._totals = Totals(self._task, Scorer(ranking))
+        self._totals.loss = LossSums(**state["criterion"])
+
+    def _layout_for(self, outputs: Any, targets: Any) -> Layout:
+        """Return the forward's layout for outputs that have positions. Others are a row for each sample already."""
+        are_rows = isinstance(outputs, Tensor) and outputs.ndim <= 2
+        if are_rows or not (isinstance(targets, Mapping) or getattr(targets, "ndim", 0) > 1):
+            return Layout()
+        if self._layout is None:
+            self._layout = isolated(partial(layout_of, self._task), [], [self._task.forward], None)
+        return self._layout
+
+
+def tracked_in_flat_state(state: State) -> State:
+    """Return the tracked sums of a Validator's state of format 1 or 2, which had them in flat lists."""
+    samples, not_log_probs, not_probs, *rest = state["training"]
+    weight, total, *_ = state.get("criterion", [0.0, 0.0])
+    return {
+        "samples": [samples],
+        "not_log_probs": [not_log_probs],
+        "not_probs": [not_probs],
+        "losses": rest[: len(KINDS)],
+        "hits": rest[len(KINDS) :],
+        "criterion": {"total": total, "weight": weight},
+    }

@@ -1,16 +1,27 @@
-"""The validation pass, as users call it."""
+"""The validation pass: `validate` as users call it, and `run_pass`, which every entry point runs."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..scoring.criterion import Criterion
+from ..datasets import DatasetInfo, describe
+from ..scoring.criterion import LossFunction
 from ..scoring.result import Result
-from .model.context import Context, within
-from .options import Forward, Options
-from .run import check_arguments, run
+from ..scoring.scorer import new_scorer
+from .batches import CPU, length_of
+from .data.cache import Cache
+from .data.source import check_data, open_source, reading, with_shortcuts
+from .distributed.collectives import Ranks
+from .distributed.shares import Share, merge_ranks, share_out, should_merge
+from .model.fast import speed_up
+from .model.isolation import isolated
+from .model.task import PassPlan, Step, Task, task_of
+from .model.wrappers import device_of, is_sharded
+from .options import Context, Distributed, Forward, Options, OutputKind
+from .totals import Outcome, Totals, Trace, to_result
 
 
 def validate(
@@ -19,16 +30,16 @@ def validate(
     *,
     k: int | Iterable[int] = (1, 5, 10),
     forward: Forward | None = None,
-    criterion: Criterion | None = None,
+    criterion: LossFunction | None = None,
     context: Context | None = None,
-    outputs: Literal["auto", "logits", "log_probs", "probs"] = "auto",
+    outputs: OutputKind = "auto",
     ignore_index: int | None = -100,
     device: torch.device | str | None = None,
     autocast: torch.dtype | None = None,
     batch_size: int | None = 64,
     max_batches: int | None = None,
     samples: bool = True,
-    distributed: bool | Literal["auto", "replicated", "divided"] = "auto",
+    distributed: Distributed = "auto",
     fast: bool = False,
     progress: bool | None = None,
 ) -> Result:
@@ -47,12 +58,13 @@ def validate(
         k: One k or several. A sample is a top-k hit if its true class is among its k best.
         forward: A function `forward(model, batch)` that returns `(outputs, targets)`, for batches and outputs of
             other forms.
-        criterion: Your loss function. `result.criterion` is its value on the whole set, while `result.loss` stays
-            the plain negative log-likelihood.
+        criterion: Your loss function. It is called on each batch as training calls it, and `result.criterion` is the
+            mean by batch size. torch's cross-entropy, NLL and BCE give their exact value on the whole set.
+            `result.loss` stays the plain negative log-likelihood.
         context: A function that returns a context manager, such as `ema.average_parameters`. The pass runs inside it.
         outputs: What the model returns. "auto" works it out from the criterion or from all the rows. A model with
             one output a sample needs it stated, unless the criterion is a BCE loss.
-        ignore_index: The label of samples to leave out, or None.
+        ignore_index: The label of samples to leave out, or None. By default it is the criterion's, if that has one.
         device: Where batches go. The default is the model's device. The model is never moved.
         autocast: `torch.float16` or `torch.bfloat16`, to run the model under autocast.
         batch_size: The batch size for a dataset. None says that its items are batches already.
@@ -65,21 +77,60 @@ def validate(
         progress: True or False turns the progress bar on or off. By default it appears after a second, on a
             terminal or in a notebook.
     """
-    options = Options(
-        k=k,
-        forward=forward,
-        criterion=criterion,
-        context=context,
-        outputs=outputs,
-        ignore_index=ignore_index,
-        device=device,
-        autocast=autocast,
-        batch_size=batch_size,
-        max_batches=max_batches,
-        samples=samples,
-        distributed=distributed,
-        fast=fast,
-        progress=progress,
-    )
-    check_arguments(model, data)
-    return within(options.context, model, lambda: run(model, data, options))
+    options = Options.among(locals())
+    return run_pass(task_of(model, options), data, options)
+
+
+def run_pass(
+    task: Task, data: Any, options: Options, cache: Cache | None = None, finish: Callable[[Result], None] | None = None
+) -> Result:
+    """Score the data once. `finish` gets the result while the weights that were scored are still in the model."""
+    check_data(data)
+    device = device_for(task, options)
+    ranks = ranks_for(task, data, options)
+
+    def work() -> Result:
+        source = open_source(data, options, ranks)
+        share = Share(source)
+        if ranks is not None:
+            ranks.adopt_buffers(task.model)
+            share = share_out(source, data, options.distributed, ranks)
+        source = with_shortcuts(share.source, cache, device if task.takes_device_batches else CPU)
+
+        info = _describe(source.dataset, task)
+        step = Step(task, device, options.autocast, info)
+        totals = Totals(task, new_scorer(task.scoring, options.samples))
+        trace = Trace(task, options.samples)
+        with reading(source, data, options) as batches:
+            plan = _plan(step, trace.following(share.watching(batches)), options, ranks)
+            for batch in plan.batches:
+                totals.add(plan.step(batch))
+
+        ranking, loss = totals.fetched()
+        size = length_of(source.dataset)
+        outcome = Outcome(ranking, loss, trace.index(ranking), size, info, source.coverage(), plan.is_fast)
+        return to_result(outcome if ranks is None else merge_ranks(outcome, share, ranks), task)
+
+    holders = [data, options.forward, options.criterion]
+    with nullcontext() if ranks is None else ranks.failing_together():
+        return isolated(work, [task.model, *task.criterion.modules], holders, device, options.context, finish)
+
+
+def device_for(task: Task, options: Options) -> torch.device | None:
+    return device_of(task.model) if options.device is None else torch.device(options.device)
+
+
+def ranks_for(task: Task, data: Any, options: Options) -> Ranks | None:
+    """Return the processes that share the pass, or None if this one validates alone."""
+    return Ranks(device_for(task, options)) if should_merge(options.distributed, data) else None
+
+
+def _describe(dataset: Any, task: Task) -> DatasetInfo:
+    info = describe(dataset)
+    return info if task.uses_labels else DatasetInfo(info.classes, info.paths)
+
+
+def _plan(step: Step, batches: Iterator[Any], options: Options, ranks: Ranks | None) -> PassPlan:
+    if ranks is not None and is_sharded(step.model):
+        return ranks.in_lockstep(step, batches)
+    return speed_up(step, batches) if options.fast else PassPlan(step, batches)

@@ -1,29 +1,28 @@
 """Decides when to validate during training, and remembers how it went."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from ..datasets import describe
 from ..files import StrPath
+from ..scoring.criterion import LossFunction
 from ..scoring.inputs import positive
 from ..scoring.result import Result
-from .data.cache import Cache
-from .distributed.collectives import Ranks, world_size
-from .distributed.sharing import should_merge
-from .history import Row, best_row, count_since_best, is_overfitting
-from .model.context import within
-from .model.wrappers import device_of, is_sharded
-from .monitor import Monitor
-from .options import Options
-from .run import check_arguments, run
-from .saving import BestSaver
-from .tracking import Tracker
+from .data.cache import Cache, cache_for
+from .data.source import check_data
+from .history import Monitor, Row, best_row, count_since_best, is_overfitting
+from .model.task import Task, task_of
+from .options import Context, Distributed, Forward, Options, OutputKind
+from .save_best import BestSaver
+from .tracking import Tracker, tracked_in_flat_state
+from .validate import ranks_for, run_pass
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 
 
 class Validator:
@@ -40,7 +39,7 @@ class Validator:
     >>> validator.should_stop, validator.overfitting
     (True, False)
 
-    See docs/training.md for a whole training loop.
+    See docs/training.md for a whole training loop. It also takes every option of `validate`.
 
     Args:
         model: The model that is being trained.
@@ -50,11 +49,11 @@ class Validator:
             `Result`. Lower is better for "loss" and "criterion", and higher for all others.
         patience: `should_stop` becomes true after this many passes without an improvement.
         min_delta: For `patience`, an improvement counts only if it is larger than this.
-        save_best: A file in which to save the best weights, with their class list, preprocessing and figures.
+        save_best: A file in which to save the best weights, with their class list, preprocessing and figures. A file
+            of that name from another run is renamed first.
         cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and notices when
             the images change. True also keeps the batches of any other fixed data, up to 4 GiB. A number sets that
-            limit in bytes, and False keeps nothing.
-        **options: Any option of `validate`.
+            limit in bytes, and False keeps nothing. Several Validators can share a `Cache`.
 
     Attributes:
         history (list[dict[str, Any]]): A dict for each pass, with `step`, `count`, the keys of `result.metrics()`,
@@ -72,13 +71,28 @@ class Validator:
         patience: int | None = None,
         min_delta: float = 0,
         save_best: StrPath | None = None,
-        cache: bool | int | Literal["auto"] = "auto",
-        **options: Any,
+        cache: bool | int | Literal["auto"] | Cache = "auto",
+        k: int | Iterable[int] = (1, 5, 10),
+        forward: Forward | None = None,
+        criterion: LossFunction | None = None,
+        context: Context | None = None,
+        outputs: OutputKind = "auto",
+        ignore_index: int | None = -100,
+        device: torch.device | str | None = None,
+        autocast: torch.dtype | None = None,
+        batch_size: int | None = 64,
+        max_batches: int | None = None,
+        samples: bool = True,
+        distributed: Distributed = "auto",
+        fast: bool = False,
+        progress: bool | None = None,
     ) -> None:
-        check_arguments(model, data)
+        self._options = Options.among(locals())
+        self._task = self._task_of(model)
+        check_data(data)
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be 0 or more, got {min_delta!r}")
-        self.model = model
+        self._model = model
         self.data = data
         self.every = None if every is None else positive("every", every)
         self.monitor = monitor
@@ -86,14 +100,22 @@ class Validator:
         self.min_delta = min_delta
         self.history: list[Row] = []
         self.steps = 0
-        self._options = Options(**options)
         self._monitor = Monitor(monitor)
         classes = describe(data).classes
-        self._monitor.check(self._options, None if classes is None else len(classes))
-        self._cache = Cache.for_setting(cache, data)
-        self._tracker = Tracker(model, self._options)
-        is_together = should_merge(self._options.distributed, data) or is_sharded(model)
-        self._saver = None if save_best is None else BestSaver(save_best, model, self._options, is_together)
+        self._monitor.check(self._task, samples, None if classes is None else len(classes))
+        self._cache = cache_for(cache, data)
+        self._tracker = Tracker(self._task)
+        ranks = ranks_for(self._task, data, self._options)
+        self._saver = None if save_best is None else BestSaver(save_best, model, ranks, self._options.distributed)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._task = self._task_of(model)
+        self._model = model
 
     def step(self, n: int | None = None) -> Result | None:
         """Count a training step. Validate and return the `Result` if a pass is due, and otherwise return None.
@@ -125,9 +147,9 @@ class Validator:
         """
         if step is None:
             step = len(self.history) if self.every is None else self.steps
-        return within(self._options.context, self.model, partial(self._run, operator.index(step)))
+        return run_pass(self._task, self.data, self._options, self._cache, partial(self._record, operator.index(step)))
 
-    def track(self, outputs: Any, targets: Any) -> None:
+    def track(self, outputs: Any, targets: Any, loss: Any = None) -> None:
         """Add a training batch to the `train_` figures that the next pass records in `history`.
 
         >>> validator = torchtopk.Validator(model, data)
@@ -139,8 +161,10 @@ class Validator:
         Args:
             outputs: The model's outputs for the training batch.
             targets: The batch's labels. Under mixup, give those from before mixing.
+            loss: The loss that training has just computed for the batch. It gives `train_criterion`, and the criterion
+                is not called again.
         """
-        self._tracker.add(outputs, targets)
+        self._tracker.add(outputs, targets, loss)
 
     @property
     def best(self) -> Row | None:
@@ -181,11 +205,11 @@ class Validator:
         """
         return {
             "format": STATE_FORMAT,
-            "k": list(self._options.scoring.k),
+            "k": list(self._task.scoring.k),
             "monitor": self._monitor.key,
             "steps": self.steps,
             "history": [dict(row) for row in self.history],
-            **self._tracker.state_dict(),
+            "tracked": self._tracker.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -204,37 +228,27 @@ class Validator:
             raise ValueError(
                 f"expected a Validator's state of format 1 to {STATE_FORMAT}, got format {state.get('format')}"
             )
-        if (tuple(state["k"]), state["monitor"]) != (self._options.scoring.k, self._monitor.key):
+        if (tuple(state["k"]), state["monitor"]) != (self._task.scoring.k, self._monitor.key):
             raise ValueError(
                 f"the state was saved with k={tuple(state['k'])} and monitor={state['monitor']!r}, but this "
-                f"Validator has k={self._options.scoring.k} and monitor={self._monitor.key!r}; create it with the same"
+                f"Validator has k={self._task.scoring.k} and monitor={self._monitor.key!r}; create it with the same"
             )
         self.steps = state["steps"]
         self.history = [dict(row) for row in state["history"]]
-        self._tracker.load_state_dict(state)
+        self._tracker.load_state_dict(state["tracked"] if state["format"] >= 3 else tracked_in_flat_state(state))
 
-    def _run(self, step: int) -> Result:
-        """Inside the context, so that the weights which are saved are those that were scored."""
-        result = run(self.model, self.data, self._options, self._cache)
-        ranks = Ranks(device_of(self.model)) if should_merge(self._options.distributed, self.data) else None
+    def _task_of(self, model: nn.Module) -> Task:
+        """Make the task. A framework's subclass replaces some of its fields."""
+        return task_of(model, self._options)
+
+    def _record(self, step: int, result: Result) -> None:
+        """Add the pass to the history, and save the model if it is the best."""
+        ranks = ranks_for(self._task, self.data, self._options)
         row: Row = {"step": step, "count": result.count, **self._monitor.figures(result)}
         row |= {f"train_{name}": value for name, value in self._tracker.figures(ranks).items()}
         row["best"] = self._monitor.improves(row, self.best)
         row["overfitting"] = is_overfitting([*self.history, row])
         if self._saver is not None:
-            self._save_if_best(self._saver, result, row, ranks)
+            self._saver.save_if_best(self._task, self.data, result, row, self.best)
         self.history.append(row)  # only now, so that `best` is never a pass whose saving failed
         self._tracker.restart()
-        return result
-
-    def _save_if_best(self, saver: BestSaver, result: Result, row: Row, ranks: Ranks | None) -> None:
-        if ranks is None and world_size() > 1 and is_sharded(self.model):  # all ranks must gather, or none
-            ranks = Ranks(device_of(self.model))
-        if ranks is None:
-            if row["best"]:
-                saver.save(self.model, self.data, result, row, self.best)
-            return
-        with ranks.failing_together():
-            if ranks.numbers(row["best"])[0]:
-                saver.save(self.model, self.data, result, row, self.best)
-            ranks.numbers(0)  # so that any rank may read the file afterwards

@@ -83,7 +83,7 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
         k: Which top-k accuracy to compare.
     """
     by_path = _has_own_paths(a) and _has_own_paths(b)
-    if not by_path and None not in (a.subset, b.subset) and a.subset != b.subset:
+    if not by_path and None not in (a._subset, b._subset) and a._subset != b._subset:
         raise ValueError("the results come from different data: they are of different subsets of a dataset")
     (ids, rows_a), (other_ids, rows_b) = _identities(a, by_path), _identities(b, by_path)
     if not np.array_equal(ids, other_ids):

@@ -1,4 +1,4 @@
-"""Checks on what is handed to a Tally, and labels of every common form as int64 class indices."""
+"""Reads outputs and labels of every common form, on any device, and refuses what cannot be scored."""
 
 import operator
 from collections.abc import Iterable
@@ -8,13 +8,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .ranking import can_read
+from ..questions import Answer, Question
 
+PADDING = -100  # the label that torch's losses leave out by default
 NO_LABEL = -(2**63) + 1  # the ignore_index that ignores nothing
+OWN_ROWS_HINT = (
+    "If you call the model in your own way, as in model(inputs, labels), let your forward return a row for each\n"
+    "position, with the label that belongs to it. Give track and Tally the same:\n\n"
+    "    outputs.flatten(0, -2), labels.flatten()  # with the classes last in the outputs"
+)
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python can look at the values without waiting for a device."""
+    return tensor.is_cpu
+
+
+def has_float64(device: torch.device) -> bool:
+    """Whether the device can hold float64, which Apple's MPS cannot."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def beside(tensor: Tensor, other: Tensor) -> Tensor:
+    """Move `tensor` to the device of `other`, without waiting for a GPU."""
+    if other.is_cuda and tensor.is_cpu and tensor.is_pinned():  # its owner may refill it while the copy is under way
+        tensor = tensor.clone()
+    return tensor.to(other.device, non_blocking=other.is_cuda)
+
+
+def sum_in_float64(values: Tensor) -> Tensor:
+    """Sum over the last dimension: on the values' device if it has float64, and otherwise on the CPU."""
+    return (values if has_float64(values.device) else values.cpu()).sum(-1, dtype=torch.float64)
 
 
 def forward_hint(body: str) -> str:
-    """The end of an error message that shows the `forward` to write."""
+    """Return the end of an error message that shows the `forward` to write."""
     lines = "\n".join(f"        {line}" for line in body.splitlines())
     return (
         "Say how to get one row of class scores and one label for each sample:\n\n"
@@ -36,7 +68,7 @@ def read_ks(k: int | Iterable[int]) -> tuple[int, ...]:
 
 
 def read_outputs(outputs: Any, labels: Any) -> Tensor:
-    """As (samples, classes), or as (samples, 1) for one output a sample."""
+    """Return the outputs as (samples, classes), or as (samples, 1) where there is one output a sample."""
     outputs = as_tensor(outputs, "outputs")
     if outputs.requires_grad:
         outputs = outputs.detach()
@@ -46,29 +78,46 @@ def read_outputs(outputs: Any, labels: Any) -> Tensor:
         # A model's squeeze() takes the batch dimension from a batch of one.
         is_one_row = outputs.numel() > 1 and _is_for_one_sample(labels, outputs.numel())
         return outputs[None] if is_one_row else outputs.reshape(-1, 1)
+    if is_row_a_sample(outputs, labels):
+        return outputs.flatten(1)
     raise ValueError(
         f"expected outputs of shape (samples, classes), got {tuple(outputs.shape)}. For tokens or pixels, pass\n\n"
         "    forward=torchtopk.next_token    # a causal language model, whose labels are its inputs, not yet shifted\n"
         "    forward=torchtopk.per_position  # labels that are aligned with the outputs: tags, masked tokens, pixels"
+        f"\n\n{OWN_ROWS_HINT}"
     )
 
 
+def is_row_a_sample(outputs: Tensor, labels: Any) -> bool:
+    """Whether there is one row and one label for each sample, as for outputs shaped (N, 1, C) or (N, C, 1, 1)."""
+    has_one_row = 0 < outputs.shape[1:].numel() == max(outputs.shape[1:])
+    return has_one_row and _shape_of(labels) in ((len(outputs),), (len(outputs), 1))
+
+
 def as_two_classes(outputs: Tensor, kind: str) -> Tensor:
-    """From one output a sample, which is for class 1."""
+    """Make a score for each of two classes from one output a sample, which is for class 1."""
     if kind == "auto":
-        raise ValueError(
-            "the model gives one output a sample, which may be a logit or a probability. Say which with "
-            "outputs='logits' or outputs='probs', or pass its BCEWithLogitsLoss or BCELoss as criterion="
-        )
+        raise ask_about_one_output()
     positive = outputs if outputs.dtype == torch.float64 else outputs.float()
     if kind == "logits":
         return torch.cat([torch.zeros_like(positive), positive], 1)
     return torch.cat([1 - positive if kind == "probs" else (-positive.expm1()).log(), positive], 1)
 
 
+def ask_about_one_output() -> Question:
+    return Question(
+        "the model gives one output a sample, which may be a logit or a probability",
+        Answer({"outputs": "logits"}, "if it was trained with BCEWithLogitsLoss"),
+        Answer({"outputs": "probs"}, "if it ends in a sigmoid"),
+    )
+
+
 def _is_for_one_sample(labels: Any, width: int) -> bool:
-    shape = labels.shape if isinstance(labels, Tensor) else np.shape(labels)
-    return tuple(shape) in ((), (1,), (1, 1), (1, width))
+    return _shape_of(labels) in ((), (1,), (1, 1), (1, width))
+
+
+def _shape_of(labels: Any) -> tuple[int, ...]:
+    return tuple(labels.shape if isinstance(labels, Tensor) else np.shape(labels))
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -88,7 +137,7 @@ class Labels:
         self._faults: dict[str, tuple[Tensor, Tensor]] = {}
 
     def read(self, labels: Any, rows: int, width: int) -> Tensor:
-        """A fresh int64 tensor of `rows` class indices."""
+        """Return `rows` class indices in int64. It may be the very tensor that was given."""
         labels = as_tensor(labels, "labels")
         if labels.shape != (rows,):
             labels = self._flatten(labels, rows, width)
@@ -96,7 +145,7 @@ class Labels:
             labels = labels.detach()
             whole = labels.isfinite() & (labels == labels.round())
             self.require(whole, labels, "expected whole class indices as labels, got {:g}")
-        indices = labels.clone() if labels.dtype == torch.int64 else labels.long()
+        indices = labels if labels.dtype == torch.int64 else labels.long()
         if can_read(indices) and rows:
             low, high = torch.aminmax(indices)
             if low.item() >= 0 and high.item() < width:

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .inputs import forward_hint
+from .inputs import as_tensor, forward_hint
 
 
 class ScorePicker:
@@ -15,7 +16,7 @@ class ScorePicker:
     A tuple may as well be `(features, logits)`. So where it holds a tensor of another width, there must be evidence.
     """
 
-    def __init__(self, model: nn.Module, classes: int | None = None) -> None:
+    def __init__(self, model: Any, classes: int | None = None) -> None:
         self._model = model
         self._classes = classes  # how many the dataset lists
         self._ruled_out: set[int] = set()  # widths that were shown not to be the scores'
@@ -23,6 +24,8 @@ class ScorePicker:
     def __call__(self, outputs: Any, labels: Any = None) -> Tensor:
         if isinstance(outputs, Tensor):
             return outputs
+        if _is_plain_numbers(outputs):
+            return as_tensor(outputs, "outputs")
         found = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
         if found is None and isinstance(outputs, list | tuple):
             found = self._first_of(outputs, labels)
@@ -57,7 +60,8 @@ class ScorePicker:
     def _is_scores(self, width: int, rival: int, labels: Any) -> bool:
         if self._classes in (width, rival):
             return self._classes == width
-        heads = [module for module in self._model.modules() if isinstance(module, nn.Linear)]
+        modules = self._model.modules() if isinstance(self._model, nn.Module) else ()
+        heads = [module for module in modules if isinstance(module, nn.Linear)]
         if heads and {heads[-1].in_features, heads[-1].out_features} == {width, rival}:
             return heads[-1].out_features == width
         if width < rival:  # were these the features of more classes, the labels would not fit, which is an error
@@ -65,12 +69,19 @@ class ScorePicker:
         return labels is not None and _count_classes(labels) > rival
 
 
+def _is_plain_numbers(outputs: Any) -> bool:
+    """Whether it is a NumPy array, or lists with no tensor in them."""
+    if isinstance(outputs, list | tuple):
+        return all(map(_is_plain_numbers, outputs))
+    return isinstance(outputs, np.ndarray | np.number | int | float)
+
+
 def _could_be_scores(item: Any) -> bool:
     return isinstance(item, Tensor) and item.ndim == 2 and item.shape[1] > 1 and item.is_floating_point()
 
 
 def _count_classes(labels: Any) -> int:
-    """The fewest classes that these labels can be for."""
+    """Return the fewest classes that these labels can be for."""
     labels = torch.as_tensor(labels)
     is_one_hot = labels.ndim == 2 and labels.shape[1] > 1
     return labels.shape[1] if is_one_hot else int(labels.max()) + 1

@@ -11,11 +11,10 @@ from torch import Tensor
 
 from . import statistics, wording
 from .binary import Curve
-from .counts import Counts
 from .groups import rows_by_group
 from .inputs import positive
 from .mismatch import find_mismatch
-from .samples import Samples
+from .samples import Counts, Samples
 
 JSON_FORMAT = 1
 
@@ -47,6 +46,8 @@ class Result:
     0.479 1.615 0.833 0.778
     >>> result.k, result.trivial, result.num_classes, result.outputs
     ((1, 2), (), 3, 'logits')
+    >>> result.ranked_classes, result.is_at_chance
+    (3, False)
     >>> result.invalid, result.ignored, result.left_out, result.repeated
     (0, 0, 0, 0)
     >>> result.criterion, result.rank, result.label_sets, result.fast, result.paths
@@ -70,7 +71,7 @@ class Result:
         ignored: How many samples were not scored because their label is `ignore_index` or their label set is empty.
         left_out: How many samples were dropped by `drop_last` or `max_batches`, or were not in the label file.
         repeated: How many samples were scored again, as under a `WeightedRandomSampler`.
-        criterion: The value of your `criterion` on the whole set, or None if you gave none.
+        criterion: The value of your `criterion`, or None if you gave none.
         rank: This process's rank, if the result covers only its share of the data. Otherwise None.
         label_sets: Whether the samples were scored against sets of labels. The loss is then NaN.
         fast: Whether the optimised copy of `fast=True` did the work.
@@ -78,42 +79,49 @@ class Result:
             relative to its root.
     """
 
-    kept: Samples | Counts  # the second under samples=False
+    _kept: Samples | Counts  # the second under samples=False
     k: tuple[int, ...]
     num_classes: int
     outputs: str  # "logits", "log_probs" or "probs"
     ignored: int = 0  # samples whose label is ignore_index
     left_out: int = 0  # samples that drop_last or max_batches kept from the model
     repeated: int = 0  # samples that were scored again, as under a WeightedRandomSampler
-    criterion: float | None = None  # the value of the pass's criterion, on the whole set
+    criterion: float | None = None  # the value of the pass's criterion
     rank: int | None = None  # set where the result covers only this rank, of several
     label_sets: bool = False  # scored against sets of labels, where loss has no meaning
-    restricted_to: int | None = None  # how many classes a Restricted model ranks
+    _restricted_to: int | None = None  # how many classes a Restricted model ranks
     fast: bool = False  # whether the quicker copy of fast=True did the work
     paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for a dataset that lists them
-    subset: int | None = None  # a hash of the indices of the Subset that was scored
-    size: int | None = None  # the length of the dataset; None for a stream
+    _subset: int | None = None  # a hash of the indices of the Subset that was scored
+    _size: int | None = None  # the length of the dataset; None for a stream
 
     @property
     def has_samples(self) -> bool:
         """Whether there is a row for each sample. It is False after a pass with `samples=False`."""
-        return isinstance(self.kept, Samples)
+        return isinstance(self._kept, Samples)
 
     @property
     def samples(self) -> Samples:
         """Each sample's index, true class, loss and best classes. It raises an error after `samples=False`."""
-        if isinstance(self.kept, Counts):
+        if isinstance(self._kept, Counts):
             raise ValueError("this needs each sample's row, but the pass kept sums alone; leave out samples=False")
-        return self.kept
+        return self._kept
+
+    @property
+    def _counts(self) -> Counts:
+        if isinstance(self._kept, Counts):
+            return self._kept
+        is_small = len(self._kept) < self.num_classes  # as a part of `by` is: its counts would outweigh its rows
+        return Counts.of(self._kept, self.k, self.num_classes) if is_small else self._remembered_counts
 
     @cached_property
-    def counts(self) -> Counts:
-        return self.kept if isinstance(self.kept, Counts) else Counts.of(self.kept, self.k, self.num_classes)
+    def _remembered_counts(self) -> Counts:
+        return Counts.of(self.samples, self.k, self.num_classes)
 
     @cached_property
     def count(self) -> int:
         """How many samples were scored."""
-        return int(self.counts.support.sum())
+        return len(self.samples) if self.has_samples else int(self._counts.support.sum())
 
     @cached_property
     def accuracy(self) -> Mapping[int, float]:
@@ -123,7 +131,7 @@ class Result:
     @property
     def loss(self) -> float:
         """The mean negative log-likelihood."""
-        return self.counts.loss / self.count
+        return self._counts.loss / self.count
 
     @property
     def perplexity(self) -> float:
@@ -133,25 +141,25 @@ class Result:
     @property
     def balanced_accuracy(self) -> float:
         """The mean of top-1 accuracy over the classes that have samples."""
-        return self.counts.balanced_accuracy()
+        return self._counts.balanced_accuracy()
 
     @property
     def macro_f1(self) -> float:
         """The mean of F1 over the classes that have samples."""
-        return self.counts.macro_f1()
+        return self._counts.macro_f1()
 
     @property
     def auroc(self) -> float:
         """The area under the ROC curve, for two classes. Class 1 is the positive one. NaN unless both have samples."""
-        return self.curve.auroc()
+        return self._curve.auroc()
 
     @property
     def average_precision(self) -> float:
         """The area under the precision-recall curve, in steps. Like `auroc`, it is for two classes."""
-        return self.curve.average_precision()
+        return self._curve.average_precision()
 
     @cached_property
-    def curve(self) -> Curve:
+    def _curve(self) -> Curve:
         if self.num_classes != 2:
             raise ValueError(f"AUROC and average precision are for two classes, but there are {self.num_classes:,}")
         return Curve.of(self.samples)
@@ -159,11 +167,12 @@ class Result:
     @property
     def invalid(self) -> int:
         """The number of samples whose outputs hold NaN or +inf."""
-        return self.counts.invalid
+        return self._counts.invalid
 
     @property
     def ranked_classes(self) -> int:
-        return self.restricted_to or self.num_classes
+        """How many classes were ranked. It is `num_classes`, unless the model is `Restricted`."""
+        return self._restricted_to or self.num_classes
 
     @property
     def trivial(self) -> tuple[int, ...]:
@@ -179,7 +188,8 @@ class Result:
         Args:
             k: Any k up to the largest that was asked for. After `samples=False`, only 1 or one that was asked for.
         """
-        hits = self.counts.hits[k] if k in self.counts.hits else self.hits(k)
+        is_counted = not self.has_samples and k in self._counts.hits
+        hits = self._counts.hits[k] if is_counted else self.hits(k).numpy()
         return int(hits.sum())
 
     def accuracy_at(self, k: int) -> float:
@@ -196,7 +206,7 @@ class Result:
     @property
     def baseline(self) -> float:
         """The accuracy of always answering the commonest class."""
-        return int(self.counts.support.max()) / self.count
+        return int(self._counts.support.max()) / self.count
 
     @property
     def is_at_chance(self) -> bool:
@@ -221,7 +231,7 @@ class Result:
     @cached_property
     def _mismatch(self) -> list[tuple[int, int]]:
         samples = self.samples
-        has_a_lost_class = (2 * self.counts.hits[1] < self.counts.support).any()
+        has_a_lost_class = (2 * self._counts.hits[1] < self._counts.support).any()
         return find_mismatch(samples, self.num_classes) if has_a_lost_class else []
 
     def hits(self, k: int = 1) -> Tensor:
@@ -260,7 +270,7 @@ class Result:
         The table's `mean` holds each figure's mean over the classes that have samples. The other classes have None for
         their figures.
         """
-        return statistics.per_class(self.counts, self.k)
+        return statistics.per_class(self._counts, self.k)
 
     def confusions(self, most: int | None = None) -> list[dict[str, Any]]:
         """Return a row for each pair of a true and a wrongly predicted class, commonest first.
@@ -304,7 +314,7 @@ class Result:
                 out, and None keeps its own label.
         """
         samples = statistics.relabel(self.samples, label_sets, self.num_classes)
-        return replace(self, kept=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
+        return replace(self, _kept=samples, ignored=self.ignored + self.count - len(samples), label_sets=True)
 
     def by(self, groups: Any) -> dict[Hashable, "Result"]:
         """Split the result by group, and return a `Result` for each.
@@ -318,8 +328,8 @@ class Result:
         """
         traced = self.samples.index
         of_part = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None}
-        parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self.size).items()}
-        return {key: replace(self, kept=samples, **of_part) for key, samples in parts.items()}  # type: ignore[arg-type]
+        parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self._size).items()}
+        return {key: replace(self, _kept=samples, **of_part) for key, samples in parts.items()}  # type: ignore[arg-type]
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Return the figures as a flat dict, for a logger.
@@ -333,11 +343,11 @@ class Result:
         Args:
             prefix: Text to put before each key.
         """
-        figures = {"loss": self.loss} | {f"top{k}": value for k, value in self.accuracy.items()} | self.measures()
+        figures = {"loss": self.loss} | {f"top{k}": value for k, value in self.accuracy.items()} | self._measures()
         return {f"{prefix}{name}": value for name, value in figures.items()}
 
-    def measures(self) -> dict[str, float]:
-        """The figures that this result has beside top-k accuracy and loss."""
+    def _measures(self) -> dict[str, float]:
+        """Return the figures that this result has beside top-k accuracy and loss."""
         found = {"balanced_accuracy": self.balanced_accuracy, "macro_f1": self.macro_f1}
         if self.num_classes == 2 and self.has_samples:
             found |= {"auroc": self.auroc, "average_precision": self.average_precision}
@@ -360,7 +370,7 @@ class Result:
             "accuracy": {str(k): value for k, value in self.accuracy.items()},
             "interval": {str(k): list(self.interval(k)) for k in self.k},
             "trivial": list(self.trivial),
-            **{name: value if math.isfinite(value) else None for name, value in self.measures().items()},
+            **{name: value if math.isfinite(value) else None for name, value in self._measures().items()},
             "baseline": self.baseline,
             "mismatch": [list(pair) for pair in self.mismatch()] if self.has_samples else [],
             **{name: getattr(self, name) for name in _PLAIN_FIELDS},

@@ -2,14 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .column import Column
-from .result import Result
-from .samples import Samples
+from .samples import Samples, Summary
 from .scores import Scores
-from .totals import Scoring, common_width
+from .settings import Scoring, common_width
 
 MAX_SAMPLES = 100_000_000
 _BLOCK_ROWS = 1 << 16  # turned into losses and probabilities at a time
@@ -52,6 +52,7 @@ class Rows:
         self._waiting = []
 
     def merge(self, other: "Rows") -> None:
+        """Add the rows of `other` after these."""
         check_size(self.rows + other.rows)
         self.rows += other.rows
         self.width = common_width(self.width, other.width)
@@ -62,7 +63,8 @@ class Rows:
     def scores(self) -> Scores:
         return Scores(*(torch.from_numpy(column.array()) for column in self._columns.values()))
 
-    def result(self, index: Tensor | None = None, **notes: Any) -> Result:
+    def summary(self, index: Tensor | None = None) -> Summary:
+        """Make the table of samples. `index` has each row's place in the dataset; by default it is its position."""
         scores = self.scores()
         count = len(scores.target)
         self.scoring.require_samples(self.rows, count)
@@ -84,4 +86,33 @@ class Rows:
         log_odds = scores.log_odds(kind) if self.width == 2 else None
         classes, probabilities = scores.classes[:, best].contiguous(), probabilities[:, best].contiguous()
         samples = Samples(index, scores.target, losses, classes, probabilities, log_odds)
-        return Result(samples, self.scoring.k, self.width, kind, ignored=self.rows - count, **notes)
+        return Summary(samples, self.width, kind, ignored=self.rows - count)
+
+
+class Column:
+    """A column of numbers that grows, in one block of memory.
+
+    A list of small arrays would lie scattered between the batches' large outputs, and keep the heap from being reused.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+        self._empty: NDArray[Any] = np.empty(0, np.int64)  # has the dtype, and the shape of a row
+
+    def append(self, rows: NDArray[Any]) -> None:
+        if not len(rows):
+            return
+        if self._bytes and rows.dtype != self._empty.dtype:  # as when float64 outputs follow float32 ones
+            rows = np.concatenate([self.array(), rows])
+            self._bytes = bytearray()
+        if not self._bytes:
+            self._empty = np.empty((0, *rows.shape[1:]), rows.dtype)
+        block = np.ascontiguousarray(rows).data
+        try:
+            self._bytes += block
+        except BufferError:  # an array handed out earlier still uses the memory, and keeps it
+            self._bytes = self._bytes + block
+
+    def array(self) -> NDArray[Any]:
+        """Return all rows, without a copy. Later rows do not change it."""
+        return np.frombuffer(self._bytes, self._empty.dtype).reshape(-1, *self._empty.shape[1:])

@@ -1,11 +1,13 @@
-"""The table that every figure is computed from."""
+"""What every figure is computed from: a row for each sample, or counts for each class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -90,3 +92,44 @@ class Samples:
         place = np.full(len(self), depth, dtype=np.int32)
         place[row] = column
         return torch.from_numpy(place)
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """Sums over the samples. The arrays have an entry for each class."""
+
+    support: NDArray[np.int64]  # samples of the class
+    predicted: NDArray[np.int64]  # samples whose best class it is
+    hits: dict[int, NDArray[np.int64]]  # by k, with 1 always among them
+    loss: float  # summed over all samples
+    invalid: int
+
+    def balanced_accuracy(self) -> float:
+        present = self.support > 0
+        return float((self.hits[1][present] / self.support[present]).mean())
+
+    def macro_f1(self) -> float:
+        present = self.support > 0
+        return float((2 * self.hits[1][present] / (self.support + self.predicted)[present]).mean())
+
+    @staticmethod
+    def of(samples: Samples, ks: Iterable[int], width: int) -> "Counts":
+        target = samples.target.numpy()
+        guess = samples.classes[:, 0].numpy()
+        hits = {k: np.bincount(target, samples.hits(k).numpy(), width).astype(np.int64) for k in {1, *ks}}
+        return Counts(
+            support=np.bincount(target, minlength=width),
+            predicted=np.bincount(guess + 1, minlength=width + 1)[1:],  # -1 is no class
+            hits=hits,
+            loss=float(samples.loss.numpy().sum()),  # NumPy's sum does not depend on the number of threads
+            invalid=int(np.isnan(samples.probabilities[:, 0].numpy()).sum()),
+        )
+
+
+class Summary(NamedTuple):
+    """What scoring found, ready for a Result."""
+
+    kept: Samples | Counts  # the second under samples=False
+    num_classes: int
+    outputs: str
+    ignored: int

@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .ranking import best_classes, can_read
+from .inputs import can_read
+from .ranking import best_classes
 
 KINDS = ("logits", "log_probs", "probs")
 _CACHE_BLOCK = 1 << 19  # scores normalised at a time on the CPU
 _SUM_TOLERANCE = 0.01  # how far from 1 probabilities may sum; bfloat16 rounding alone gives 0.004
+_LOWEST_LOG_PROBABILITY = -100  # as in BCELoss, so that a saturated sigmoid or softmax has a finite loss
 
 
 class Scores(NamedTuple):
@@ -43,11 +45,11 @@ class Scores(NamedTuple):
         return (self.classes[:, :k] == self.target[:, None]).any(1)
 
     def lowest(self) -> Tensor:
-        """The lowest finite output of a true class, or 0 if none is negative."""
+        """Return the lowest finite output of a true class, or 0 if none is negative."""
         return self.true.nan_to_num(0, 0, 0).min().clamp(max=0).float()
 
     def log_odds(self, kind: str) -> Tensor:
-        """Of class 1, for two classes. It tells apart samples whose probabilities have both rounded to 1."""
+        """Return the log-odds of class 1 of two. They tell apart samples whose probabilities have rounded to 1."""
         values = self.values.double().clamp(min=0).log() if kind == "probs" else self.values.double()
         lead = values[:, 0] - values[:, 1]
         return torch.where(self.classes[:, 0] == 1, lead, -lead).masked_fill(self.invalid, math.nan)
@@ -62,7 +64,8 @@ class Scores(NamedTuple):
 
     def _log_probabilities(self, values: Tensor, kind: str) -> Tensor:
         if kind == "probs":
-            return values.clamp(min=0).log()
+            logs = values.clamp(min=0).log().clamp(min=_LOWEST_LOG_PROBABILITY)
+            return logs.masked_fill_(values == -math.inf, -math.inf)
         if kind == "log_probs":
             return values
         return (values - self.values[:, :1]).sub_(self.spread[:, None]).masked_fill_(values == -math.inf, -math.inf)
@@ -101,12 +104,3 @@ def are_probabilities(outputs: Tensor) -> Tensor:
     """For each row, whether it is non-negative and sums to 1, masked classes aside."""
     unmasked = outputs.nan_to_num(neginf=0.0)
     return (unmasked.amin(1) >= 0) & ((unmasked.sum(1) - 1).abs() <= _SUM_TOLERANCE)
-
-
-def recognise(setting: str, not_log_probs: bool, not_probs: bool) -> str:
-    """The kind of outputs: the one that was set, else the one that no row rules out."""
-    if setting != "auto":
-        return setting
-    if not_log_probs == not_probs:
-        return "logits"
-    return "probs" if not_log_probs else "log_probs"

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .counts import Counts
-from .samples import Samples
+from .samples import Counts, Samples
 
 Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
 

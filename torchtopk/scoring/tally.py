@@ -4,14 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .result import Result
-from .rows import Rows
-from .scorer import Scorer
-from .sums import ClassSums
-from .totals import Reportable, Scoring
-
-
-def new_totals(scoring: Scoring, samples: bool) -> Reportable:
-    return Rows(scoring) if samples else ClassSums(scoring)
+from .scorer import new_scorer
+from .settings import Scoring
 
 
 class Tally:
@@ -60,7 +54,7 @@ class Tally:
         >>> tally.rows
         0
         """
-        self._scorer = Scorer(self._scoring, new_totals(self._scoring, self._samples))
+        self._scorer = new_scorer(self._scoring, self._samples)
 
     def update(self, outputs: Any, targets: Any) -> None:
         """Add a batch.
@@ -84,4 +78,5 @@ class Tally:
         >>> tally.result().accuracy[1]
         0.75
         """
-        return self._scorer.totals().result()
+        summary = self._scorer.totals().summary()
+        return Result(summary.kept, self._scoring.k, summary.num_classes, summary.outputs, summary.ignored)

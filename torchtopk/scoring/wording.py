@@ -31,7 +31,7 @@ def span(result: "Result", k: int) -> str:
 def other_figures(result: "Result") -> dict[str, str]:
     """By title: all but top-k accuracy."""
     shown = {} if result.label_sets else {"loss": f"{result.loss:.4f}"}
-    for name, value in result.measures().items():
+    for name, value in result._measures().items():
         shown[_TITLES.get(name, name)] = f"{value:.2%}" if name == "balanced_accuracy" else f"{value:.4f}"
     return shown
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..questions import Answer, Blank, Question
 from ..recipes import INTERPOLATIONS, Recipe
 from .checkpoints import Checkpoint
 from .classes import imagenet_lines
@@ -14,7 +15,6 @@ from .matching import IMAGENET
 from .metadata import timm_arguments, torchvision_arguments
 from .model import Classes, Model
 from .preprocessing import Preprocessing
-from .questions import Answer, Blank, Question
 
 RECORDED = "the checkpoint's"
 NAME_A_MODEL = Answer({"model": Blank("NAME")}, "a torchvision name, timm/NAME, OWNER/NAME or file.py:factory")

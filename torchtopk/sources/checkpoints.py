@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..questions import TRUST, Answer, Question
 from .heads import Weights, resize_head
 from .metadata import HOLDERS, find_classes
-from .questions import TRUST, Answer, Question
 from .text import some
 from .unpickle import Inert, open_file
 from .weights import Choice, by_plain_name, choose_weights, find_missing, is_not_the_models, unlikeliness, weight_sets

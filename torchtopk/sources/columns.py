@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
+from ..questions import Answer, Question
 from .classes import WORDNET_ID
 from .finder import Finder
 from .one_hot import read_one_hot
-from .questions import Answer, Question
 from .stores.store import is_image
 from .tables import Table
 from .text import some, whole_number

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .questions import Answer, Question
+from ..questions import Answer, Question
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from .questions import Answer, Question
+from ..questions import Answer, Question
 
 Weights = dict[str, Any]
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from ..datasets import DatasetInfo, ImageList
+from ..questions import GIVE_CLASSES, Question
+from ..scoring.result import Result
 from . import layout
 from .classes import read_classes
 from .decoding import StrPath, ValueRange
 from .image_files import ImageFiles, Transform, images_in
 from .labels import Listing, read_labels
-from .matching import NUMBERS, Outputs, match
+from .matching import NUMBERS, Outputs, check_result, match
 from .names import ClassList
-from .questions import GIVE_CLASSES, Question
 from .stores.choose import open_store
 from .stores.folder import Folder
 from .text import some
@@ -131,6 +132,19 @@ class ImageSet(ImageFiles):
         {0, 2}
         """
         return {index for accepted in self.label_sets or [self.targets] for index in accepted}
+
+    def check_result(self, result: Result) -> None:
+        """Raise a `Question` if the order of the classes was only assumed, and the result shows another.
+
+        >>> photos = torchtopk.ImageSet("photos", transform=torchtopk.Recipe(1, 0, 1).transform())
+        >>> photos.check_result(torchtopk.validate(nn.Sequential(nn.Flatten(), nn.Linear(3, 2)), photos))
+
+        The command makes this check after each pass.
+
+        Args:
+            result: The result of a pass over these images.
+        """
+        check_result(result, self.matched)
 
     def image_list(self) -> ImageList | None:
         return self._listed(list(self.targets)) if type(self) is ImageSet else None

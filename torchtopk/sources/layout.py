@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
+from ..questions import GIVE_LABELS, Answer, Question
 from .classes import WORDNET_ID
 from .names import ClassList
-from .questions import GIVE_LABELS, Answer, Question
 from .stores.store import ANNOTATIONS, LABEL_FILES, Contents
 from .text import some
 

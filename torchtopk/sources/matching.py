@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from ..questions import GIVE_CLASSES, Answer, Question
 from ..scoring.result import Result
 from .classes import WORDNET_ID, imagenet_lines, is_header
 from .names import ClassList, imagenet_names, plain
 from .orders import Numbering, answers_for, by_name, by_number, check_order, in_order
-from .questions import GIVE_CLASSES, Answer, Question
 from .text import some, whole_number
 
 IMAGENET = "ImageNet-1k"

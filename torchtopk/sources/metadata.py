@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+from ..questions import GIVE_CLASSES, Answer, Question
 from ..recipes import Recipe
 from .classes import Entries, read_classes
-from .questions import GIVE_CLASSES, Answer, Question
 from .unpickle import Inert
 
 _CLASS_LISTS = ("class_to_idx", "classes", "class_names", "idx_to_class", "id2label", "label2id", "CLASSES")

@@ -1,6 +1,7 @@
 """A loaded model, with all that is known of how to feed it and of what its outputs mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from ..questions import Question
 from ..recipes import Recipe
+from ..scoring.inputs import ask_about_one_output
 from ..scoring.outputs import ScorePicker
 from .decoding import StrPath
 from .image_files import Transform
@@ -17,7 +20,6 @@ from .matching import Outputs
 from .metadata import find_classes
 from .names import ClassList
 from .preprocessing import Preprocessing
-from .questions import Answer, Question
 
 
 @dataclass(frozen=True)
@@ -112,29 +114,24 @@ class Model:
 
         batch = default_collate([transform(Image.new("RGB", (256, 256)))])
         weight = next(self.module.parameters(), None)
-        return self.count_outputs(lambda: self.module(batch if weight is None else batch.to(weight.device)), batch)
-
-    def count_outputs(self, call: Callable[[], Any], batch: Any) -> int:
-        """Try the model. This also shows up a wrong size or number of channels before the work starts."""
-        try:
-            with torch.no_grad():
-                listed = self.known_classes.entries
-                scores = ScorePicker(self.module, len(listed) if listed else None)(call())
-        except (RuntimeError, AssertionError) as error:
-            shape = f" of shape {tuple(batch.shape[1:])}" if isinstance(batch, torch.Tensor) else ""
-            raise ValueError(
-                f"the model cannot take an input{shape}; check the size, and whether it is grey. ({error})"
-            ) from None
-        if scores.ndim == 1 and len(scores) > 1 and isinstance(batch, torch.Tensor) and len(batch) == 1:
-            return len(scores)  # the model's squeeze() took the batch dimension
-        if scores.ndim < 2 or scores.shape[1:] == (1,):
-            if self.output_kind is None:
-                raise Question(
-                    "the model gives one output an image, which may be a logit or a probability",
-                    Answer({"outputs": "logits"}, "if it was trained with BCEWithLogitsLoss"),
-                    Answer({"outputs": "probs"}, "if it ends in a sigmoid"),
-                )
-            return 2
-        if scores.ndim != 2:
+        listed = self.known_classes.entries
+        with trying_input(batch), torch.no_grad():
+            outputs = self.module(batch if weight is None else batch.to(weight.device))
+        scores = ScorePicker(self.module, len(listed) if listed else None)(outputs)
+        if scores.numel() != max(scores.shape, default=1):
             raise ValueError(f"expected the model to give a score for each class, got shape {tuple(scores.shape)}")
-        return scores.shape[1]
+        if scores.numel() == 1 and self.output_kind is None:
+            raise ask_about_one_output()
+        return max(2, scores.numel())
+
+
+@contextmanager
+def trying_input(batch: Any) -> Iterator[None]:
+    """Explain a failure of the model's first call, which shows up a wrong size or number of channels."""
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:
+        shape = f" of shape {tuple(batch.shape[1:])}" if isinstance(batch, torch.Tensor) else ""
+        raise ValueError(
+            f"the model cannot take an input{shape}; check the size, and whether it is grey. ({error})"
+        ) from None

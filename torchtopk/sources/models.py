@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..questions import Question
 from . import metadata
 from .architectures import NAME_A_MODEL, RECORDED, from_timm, from_torchvision, named_by
 from .checkpoints import Checkpoint, Misfit
@@ -17,7 +18,6 @@ from .heads import factory_for_head, head_size
 from .huggingface import from_hugging_face, is_hugging_face
 from .model import Classes, Model, own_classes
 from .preprocessing import Preprocessing
-from .questions import Question
 
 
 def load_model(

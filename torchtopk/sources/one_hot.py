@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from .questions import Answer, Question
+from ..questions import Answer, Question
 from .text import some, whole_number
 
 _WORDS = {"": 0, "false": 0, "true": 1}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from .questions import Answer
+from ..questions import Answer
 from .text import whole_number
 
 ORDERS = {

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..questions import Answer, Blank, Question
 from ..recipes import Recipe
-from .questions import Answer, Blank, Question
 
 _OWN_TRANSFORM = Answer({"transform": Blank("file.py:factory")}, "for any other preprocessing")
 

@@ -18,8 +18,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from ..questions import TRUST, Question
 from .exported import Exported
-from .questions import TRUST, Question
 
 _ARCHIVE, _LEGACY = "a torch archive", "a torch file of the old kind"
 _TORCHSCRIPT, _EXPORTED = "a TorchScript program", "a torch.export program"

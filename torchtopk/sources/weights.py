@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..questions import Answer, Question
 from .heads import Weights
-from .questions import Answer, Question
 from .text import some
 
 _WRAPPERS = ("module", "_orig_mod")

@@ -76,7 +76,7 @@ def plot_kept(result: Result) -> "Figure":
 
 
 def plot_roc(result: Result) -> "Figure":
-    curve = result.curve
+    curve = result._curve
     places = _thinned(np.arange(len(curve.thresholds)))
     figure = new_figure(5.4, 4.8)
     axes = figure.subplots()

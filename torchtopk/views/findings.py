@@ -30,7 +30,7 @@ def _mismatch(result: Result, name: Callable[[int], str]) -> str | None:
 
 
 def _against_baseline(result: Result, name: Callable[[int], str]) -> str:
-    accuracy, commonest = result.accuracy_at(1), name(int(result.counts.support.argmax()))
+    accuracy, commonest = result.accuracy_at(1), name(int(result._counts.support.argmax()))
     always = f"always answering {commonest} ({result.baseline:.1%})"
     if accuracy <= result.baseline:
         return f"At {accuracy:.1%}, the model is no better than {always}."

@@ -81,7 +81,7 @@ def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "
 
 def confusion_matrix(result: Result) -> Any:
     """A row for each true class. Only for a few classes."""
-    counts = np.diag(result.counts.hits[1])
+    counts = np.diag(result._counts.hits[1])
     for pair in result.confusions():
         counts[pair["true"], pair["predicted"]] = pair["count"]
     return counts
@@ -89,7 +89,7 @@ def confusion_matrix(result: Result) -> Any:
 
 def _matrix(result: Result, names: Names) -> "Figure":
     width, counts = result.num_classes, confusion_matrix(result)
-    shares = counts / result.counts.support.clip(min=1)[:, None]
+    shares = counts / result._counts.support.clip(min=1)[:, None]
     labels = [short(names[index], 22) for index in range(width)]
     cell = max(0.42, 0.085 * len(str(counts.max())) + 0.1)
     side = max(3.0, cell * width) + 0.8 + 0.07 * max(map(len, labels))

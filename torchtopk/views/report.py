@@ -72,7 +72,7 @@ def write_report(
         "groups": parts[:_GROUP_ROWS],
         "matrix": confusion_matrix(result).tolist() if has_matrix else None,
         "confusions": confusions[:_CONFUSION_ROWS],
-        "thresholds": result.curve.table() if _has_roc(result) else None,
+        "thresholds": result._curve.table() if _has_roc(result) else None,
         "plots": _plots(result, history),
     }
     render = templates.get_template("report.html").render
@@ -119,7 +119,7 @@ def _size(text: str) -> int:
 def _weakest_classes(result: Result) -> list[dict[str, Any]]:
     """Among equally weak ones, those with more samples first."""
     rows = [row for row in result.per_class() if row["support"]]
-    for row, hits in zip(rows, result.counts.hits[1][result.counts.support > 0].tolist(), strict=True):
+    for row, hits in zip(rows, result._counts.hits[1][result._counts.support > 0].tolist(), strict=True):
         row |= {"mistakes": row["support"] - hits, "interval": wilson(hits, row["support"])}
     return sorted(rows, key=lambda row: (row["recall"], -row["support"]))
 
@@ -129,7 +129,7 @@ def _groups(result: Result, groups: Any) -> tuple[list[tuple[str, Result]], Any]
     if groups is None:
         return [], None
     parts = sorted(result.by(groups).items(), key=lambda item: item[1].accuracy_at(1))
-    rows = rows_by_group(result.samples.index, groups, result.size)
+    rows = rows_by_group(result.samples.index, groups, result._size)
     group_of_row = np.empty(result.count, np.int64)
     for place, (key, _) in enumerate(parts):
         group_of_row[rows[key].numpy()] = place
@@ -137,7 +137,7 @@ def _groups(result: Result, groups: Any) -> tuple[list[tuple[str, Result]], Any]
 
 
 def _has_roc(result: Result) -> bool:
-    return result.num_classes == 2 and result.curve.is_defined
+    return result.num_classes == 2 and result._curve.is_defined
 
 
 def _plots(result: Result, history: Sequence[Mapping[str, Any]] | None) -> dict[str, str]:

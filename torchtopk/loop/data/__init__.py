@@ -1,1 +1,1 @@
-"""Reads the user's data: one file for each kind of Source."""
+"""Reads the user's data. source.py chooses how."""

@@ -1,110 +1,159 @@
 """Talks to the other processes of the user's default process group.
 
-Every exchange starts with the same small collective, `numbers`. So a rank that has failed need not know where the
-others are: it takes part in one more, and they all learn of it there.
+Every exchange starts with the same collective, `gather`. So a rank that has failed need not know where the others
+are: it takes part in one more, and they all learn of it there.
 """
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-
-
-def rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
+from ...processes import rank, world_size
+from ...torch_internals import default_store
+from ..batches import CPU, copy_batch, to_device
+from ..model.task import PassPlan, Scored, Step
 
 
 def claim(name: str) -> None:
     """Note that this rank wants `name`. It is no collective, so the other ranks need not take part."""
     if world_size() > 1:
         with suppress(dist.DistError):  # the rank that held the group's store has finished
-            dist.distributed_c10d._get_default_store().set(f"torchtopk/{rank()}/{name}", "")
+            default_store().set(f"torchtopk/{rank()}/{name}", "")
 
 
 def is_claimed_by_lower_rank(name: str) -> bool:
     with suppress(dist.DistError):
         keys = (f"torchtopk/{lower}/{name}" for lower in range(rank()))
-        return any(dist.distributed_c10d._get_default_store().check([key]) for key in keys)
+        return any(default_store().check([key]) for key in keys)
     return False
 
 
 class RankFailed(RuntimeError):
-    """An error that needs no passing on: every rank has it, or the others are in a collective that is not ours."""
+    """The error that every rank raises when a merged pass fails on some of them. It names the first, and the cause.
+
+    >>> issubclass(torchtopk.RankFailed, RuntimeError)
+    True
+    """
 
 
-def blame(error: Exception) -> str:
-    return f"validation failed on rank {rank()}: {type(error).__name__}: {error}"
+class _Failure(NamedTuple):
+    """What a rank that has failed sends in place of a value."""
+
+    rank: int
+    cause: str
+
+    @staticmethod
+    def of(error: Exception) -> "_Failure":
+        return _Failure(rank(), f"{type(error).__name__}: {error}")
+
+    def error(self) -> RankFailed:
+        return RankFailed(f"validation failed on rank {self.rank}: {self.cause}")
 
 
 @dataclass(frozen=True)
 class Ranks:
+    """All the processes, for a pass that they share."""
+
     device: torch.device | None  # the model's
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """An error on one rank is raised on all. The block must end in an exchange."""
+        """Raise on all ranks an error that any of them meets in the block. If all meet the same, it stays as it is."""
         try:
             yield
-        except RankFailed:
+        except RankFailed:  # the others know already, or are in a collective that is not ours
             raise
         except Exception as error:
-            message = self._pack(blame(error))
-            raise self._first_failure(self._all_gather(-len(message)), message) from error
-
-    def numbers(self, own: int) -> list[int]:
-        """Every rank's number, which is not negative."""
-        numbers = self._all_gather(own)
-        if min(numbers) < 0:
-            raise self._first_failure(numbers, None)
-        return numbers
+            own = _Failure.of(error)
+            failures = [value for value in self._exchange(own) if isinstance(value, _Failure)]
+            if [failure.cause for failure in failures] == [own.cause] * world_size():
+                raise
+            raise failures[0].error() from error
+        self.wait()
 
     def gather(self, own: Any) -> list[Any]:
-        """Every rank's value. Its tensors are on the CPU."""
-        packed = self._pack(own)
-        sizes = self.numbers(len(packed))
-        parts = [packed.new_empty(max(sizes)) for _ in sizes]
-        dist.all_gather(parts, torch.nn.functional.pad(packed, (0, max(sizes) - len(packed))))
-        return [_unpack(parts.pop(0)[:size]) for size in sizes]
+        """Return every rank's value. Its tensors must be on the CPU."""
+        values = self._exchange(own)
+        for value in values:
+            if isinstance(value, _Failure):
+                raise value.error()
+        return values
+
+    def wait(self) -> None:
+        """Return once every rank is here."""
+        self.gather(None)
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        """The value of rank `source`. Its tensors are on the CPU."""
-        packed = self._pack(value if rank() == source else None)
-        return self._receive(packed, self.numbers(len(packed))[source], source)
+        """Return the value of rank `source`. Its tensors must be on the CPU."""
+        message = [pickle.dumps(value) if rank() == source else b""]  # first, while a failure can still be told
+        self.wait()
+        with self._on_own_gpu():
+            dist.broadcast_object_list(message, source)
+        return pickle.loads(message[0])
 
-    def _first_failure(self, numbers: list[int], own_message: Tensor | None) -> RankFailed:
-        source = next(place for place, number in enumerate(numbers) if number < 0)
-        return RankFailed(self._receive(own_message, -numbers[source], source))
+    def adopt_buffers(self, model: nn.Module) -> None:
+        """Give this rank the buffers of rank 0, whose BatchNorm statistics are the ones that a checkpoint holds.
 
-    def _all_gather(self, own: int) -> list[int]:
-        numbers = [torch.zeros(1, dtype=torch.int64, device=self._wire()) for _ in range(world_size())]
-        dist.all_gather(numbers, torch.tensor([int(own)], device=self._wire()))
-        return torch.cat(numbers).tolist()
+        Call it inside `isolated`, which puts each rank's own back.
+        """
+        own = {name: buffer for name, buffer in model.named_buffers() if _can_send(buffer)}
+        forms = self.gather([(name, buffer.shape, buffer.dtype) for name, buffer in own.items()])
+        common = set(forms[0]).intersection(*forms[1:])
+        for name, _, _ in filter(common.__contains__, forms[0]):
+            sent = own[name].to(self._wire_for(own[name])).contiguous()  # the buffer itself, if it can be
+            dist.broadcast(sent.view(-1).view(torch.uint8), 0)  # as bytes, since backends lack some types
+            if sent is not own[name]:
+                own[name].copy_(sent)
 
-    def _receive(self, packed: Tensor | None, size: int, source: int) -> Any:
-        if rank() != source or packed is None:
-            packed = torch.empty(size, dtype=torch.uint8, device=self._wire())
-        dist.broadcast(packed, source)
-        return _unpack(packed)
+    def in_lockstep(self, step: Step, batches: Iterator[Any]) -> PassPlan:
+        """Keep the ranks' forwards in step, as sharded weights need. A rank that runs out repeats a batch, unscored."""
 
-    def _pack(self, value: Any) -> Tensor:
-        return torch.frombuffer(bytearray(pickle.dumps(value, protocol=5)), dtype=torch.uint8).to(self._wire())
+        def collective_step(batch: Any) -> Scored:
+            try:
+                return step(batch)
+            except Exception as error:  # the others wait in the model's own collectives, and cannot be told
+                raise _Failure.of(error).error() from error
 
-    def _wire(self) -> torch.device:
-        """Where the group's backend wants its tensors: NCCL takes none on the CPU."""
+        def even_rounds() -> Iterator[Any]:
+            batch = next(batches, None)
+            spare = copy_batch(batch)
+            have_one = self.gather(batch is not None)
+            if any(have_one) and not all(have_one):
+                spare = self.broadcast(to_device(spare, CPU), have_one.index(True))
+            while any(have_one):
+                if batch is None:
+                    collective_step(copy_batch(spare))
+                else:
+                    yield batch
+                batch = next(batches, None)
+                have_one = self.gather(batch is not None)
+
+        return PassPlan(collective_step, even_rounds())
+
+    def _exchange(self, own: Any) -> list[Any]:
+        values: list[Any] = [None] * world_size()
+        with self._on_own_gpu():
+            dist.all_gather_object(values, own)
+        return values
+
+    def _on_own_gpu(self) -> AbstractContextManager[Any]:
+        """Make the model's GPU the current one, through which NCCL sends objects."""
+        is_cuda = self.device is not None and self.device.type == "cuda"
+        return torch.cuda.device(self.device) if is_cuda else nullcontext()
+
+    def _wire_for(self, tensor: Tensor) -> torch.device:
+        """Return a device from which the group's backend can send the tensor. NCCL takes none from the CPU."""
         kinds = [pair.split(":")[0] for pair in dist.get_backend_config().split(",")]
-        if "cpu" in kinds:
-            return torch.device("cpu")
-        return self.device if self.device is not None and self.device.type in kinds else torch.device(kinds[0])
+        usable = (device for device in (tensor.device, self.device) if device is not None and device.type in kinds)
+        return next(usable, torch.device(kinds[0]))
 
 
-def _unpack(packed: Tensor) -> Any:
-    return pickle.loads(packed.cpu().numpy().data)
+def _can_send(buffer: Tensor) -> bool:
+    is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_quantized
+    return is_plain and not buffer.is_meta and buffer.numel() > 0

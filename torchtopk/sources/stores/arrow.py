@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ...datasets import LABEL_KEYS
+from ...questions import Answer, Question
 from ..names import ClassList
-from ..questions import Answer, Question
 from ..text import some
 from .store import Contents, OpenFile, check_member_size
 

@@ -1,0 +1,348 @@
+"""What a model and its forward mean: how a batch is run, and how the outputs become a row for each sample.
+
+A `Task` is made once, and every entry point reads it. To add a kind of forward, write a function that returns
+`Forwarded` with a `Layout` of its own, as tokens.py does. Nothing here has to know of it.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...datasets import LABEL_KEYS, DatasetInfo, label_of
+from ...scoring.criterion import Criterion, LossSums
+from ...scoring.inputs import PADDING, as_tensor, forward_hint
+from ...scoring.outputs import ScorePicker
+from ...scoring.settings import Scoring
+from ..batches import is_pair, leaves, to_device
+from ..options import Context, Forward, Options
+from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
+
+_INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x", "data", "features")
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is settled about a model and its options before the first batch. A framework `replace`s fields."""
+
+    model: nn.Module
+    forward: Forward  # (model, batch) -> Forwarded, or a pair of outputs and targets
+    move: Callable[[Any, torch.device | None], Any]  # puts a batch on the device
+    scoring: Scoring  # the ks, the kind of outputs and the label to leave out
+    criterion: Criterion
+    ranked_classes: int | None  # how many a Restricted model ranks
+    keeps_inputs: bool  # the model gets the dataset's inputs as they are, so save_best may record the preprocessing
+    keeps_order: bool  # a batch's rows are its samples, in their order and with their labels
+    precision: Context = nullcontext  # a framework's, around the forward and the criterion
+    takes_device_batches: bool = True  # `move` does not mind a batch that is on the device already
+    uses_labels: bool = True  # False for `predict`
+
+
+def task_of(model: nn.Module, options: Options) -> Task:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected the model to be a torch.nn.Module, got {type(model).__name__}")
+    criterion = Criterion.of(options.criterion)
+    is_default = options.forward is None
+    kind = (criterion.output_kind or "auto") if options.outputs == "auto" else options.outputs
+    if isinstance(model, Restricted) and is_default and kind != "auto":
+        model, kind = model.told(kind), "logits"  # the stated kind is that of the model inside
+    elif kind == "log_probs" and any(isinstance(module, Restricted) for module in model.modules()):
+        kind = "logits"  # with some classes masked, they are no longer normalised
+    restricted = unwrap(model)
+    return Task(
+        model=model,
+        forward=default_forward if options.forward is None else options.forward,
+        move=_move_inputs if is_default else to_device,
+        scoring=Scoring.read(options.k, kind, _ignored_label(options.ignore_index, criterion)),
+        criterion=criterion,
+        ranked_classes=len(restricted.present) if isinstance(restricted, Restricted) else None,
+        keeps_inputs=is_default,
+        keeps_order=is_default,
+    )
+
+
+def _ignored_label(option: int | None, criterion: Criterion) -> int | None:
+    """Return the label to leave out: the criterion's, unless the option says otherwise. -100 is the default of both."""
+    if option is None or criterion.ignore_index in (None, PADDING, option):
+        return option
+    if option == PADDING:
+        return criterion.ignore_index
+    raise ValueError(
+        f"ignore_index is {option}, but the criterion's is {criterion.ignore_index}; give both the label to leave out"
+    )
+
+
+class Outputs(NamedTuple):
+    """One batch, once the model has run."""
+
+    given: Any  # as the model returned them
+    scores: Tensor  # the class scores among them
+    targets: Any  # as the forward or `track` gave them
+
+
+CriterionForm = Callable[[Outputs], tuple[Any, Any]]  # makes a criterion's two arguments
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How outputs and targets become rows of class scores, each with one label. Here a row is a sample."""
+
+    def find_scores(self, given: Any, targets: Any, pick: ScorePicker) -> Tensor:
+        return pick(given, targets)
+
+    def settled(self, model: Any, first: Outputs) -> "Layout":
+        """Return the layout with whatever the model and its first batch show filled in."""
+        return self
+
+    def to_rows(self, outputs: Outputs, ignore_index: int) -> tuple[Any, Any]:
+        """Return the rows and their labels, with `ignore_index` as the label of padding."""
+        return outputs.scores, outputs.targets
+
+    def criterion_forms(
+        self, call: Callable[[Any, Any], Any], first: Outputs, ignore_index: int
+    ) -> list[CriterionForm]:
+        """Return the ways in which training may call a criterion of the user's own, the likeliest first."""
+        return [lambda batch: (batch.given, batch.targets), lambda batch: (batch.scores, batch.targets)]
+
+
+@dataclass(frozen=True, eq=False)
+class Forwarded:
+    """What a forward returns, with its layout. So a wrapper that passes it on changes nothing.
+
+    It unpacks as a pair of rows and labels, for callers who want to go on from there.
+    """
+
+    model: Any
+    given: Any
+    targets: Any
+    layout: Layout = Layout()
+
+    def __iter__(self) -> Iterator[Any]:
+        scores = self.layout.find_scores(self.given, self.targets, ScorePicker(self.model))
+        outputs = Outputs(self.given, scores, self.targets)
+        return iter(self.layout.settled(self.model, outputs).to_rows(outputs, PADDING))
+
+    def __getitem__(self, place: Any) -> Any:
+        return tuple(self)[place]
+
+    def __len__(self) -> int:
+        return 2
+
+
+class Scored(NamedTuple):
+    """A batch that is ready for the totals."""
+
+    rows: Any
+    labels: Any
+    own_loss: Callable[[], LossSums] | None = None  # calls a criterion of the user's own, which may change the outputs
+
+
+class PassPlan(NamedTuple):
+    """The batches to run, and what to run each through."""
+
+    step: Callable[[Any], Scored]
+    batches: Iterator[Any]
+    is_fast: bool = False
+
+
+class Step:
+    """Runs one batch: moves it, calls the forward in the right precision, and reads the outputs."""
+
+    def __init__(
+        self, task: Task, device: torch.device | None, autocast: torch.dtype | None, info: DatasetInfo
+    ) -> None:
+        self.task = task
+        self.model = task.model
+        self.device = device
+        self._autocast = autocast
+        self._info = info
+        self._reader = OutputReader(task, None if info.classes is None else len(info.classes), self.precision)
+
+    def with_model(self, model: nn.Module) -> "Step":
+        return Step(replace(self.task, model=model), self.device, self._autocast, self._info)
+
+    def __call__(self, batch: Any) -> Scored:
+        moved = self.task.move(batch, self.device)
+        copies = _copies_in_flight(batch, self.device)
+        with self.precision():
+            forwarded = _run_forward(self.task.forward, self.model, moved)
+        if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
+            copies.synchronize()
+        scored = self._reader.read(forwarded.given, forwarded.targets, forwarded.layout)
+        if self._info.checks and _is_same_memory(scored.labels, label_of(moved)):  # else they may be renumbered
+            self._check_classes(scored.rows)
+        return scored
+
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        autocast: AbstractContextManager[Any] = nullcontext()
+        if self._autocast is not None:
+            autocast = torch.autocast(self.device.type if self.device else "cpu", self._autocast)
+        with self.task.precision(), autocast:
+            yield
+
+    def _check_classes(self, rows: Tensor) -> None:
+        if rows.ndim == 2:
+            for check in self._info.checks:
+                check(max(2, rows.shape[1]))  # one output a sample is for two classes
+
+
+class OutputReader:
+    """Turns the model's outputs into rows, for a pass or for `track`. What its first batch shows holds for the rest."""
+
+    def __init__(self, task: Task, classes: int | None = None, precision: Context = nullcontext) -> None:
+        """`classes` is how many the dataset lists."""
+        self._task = task
+        self._precision = precision
+        self._pick = ScorePicker(task.model, classes)
+        self._settled: dict[Layout, Layout] = {}
+        self._criterion_forms: dict[Layout, CriterionForm] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OutputReader, (self._task,)  # the forms are lambdas, and the next batch shows them again
+
+    def read(self, given: Any, targets: Any, layout: Layout) -> Scored:
+        outputs = Outputs(given, layout.find_scores(given, targets, self._pick), targets)
+        if layout not in self._settled:
+            self._settled[layout] = layout.settled(self._task.model, outputs)
+        layout = self._settled[layout]
+        rows, labels = layout.to_rows(outputs, self._task.scoring.ignore_index)
+        return Scored(rows, labels, partial(self._own_loss, outputs, layout) if self._task.criterion.is_own else None)
+
+    def _own_loss(self, outputs: Outputs, layout: Layout) -> LossSums:
+        if layout in self._criterion_forms:
+            loss = self._call_criterion(*self._criterion_forms[layout](outputs))
+        else:
+            self._criterion_forms[layout], loss = self._find_form(outputs, layout)
+        return LossSums.of_batch(loss, batch_size_of(outputs.targets))
+
+    def _find_form(self, outputs: Outputs, layout: Layout) -> tuple[CriterionForm, Any]:
+        """Return the first form of arguments that the criterion accepts, and the loss that it gives."""
+        errors = []
+        for form in layout.criterion_forms(self._call_criterion, outputs, self._task.scoring.ignore_index):
+            try:
+                return form, self._call_criterion(*form(outputs))
+            except Exception as error:  # as when it wants the scores alone, and the model returns a tuple
+                errors.append(error)
+        raise errors[-1] from errors[0]
+
+    def _call_criterion(self, given: Any, targets: Any) -> Any:
+        device = next((leaf.device for leaf in leaves(given) if isinstance(leaf, Tensor)), None)
+        targets = to_device(as_tensor(targets, "labels").clone(), device)  # the data may refill its pinned buffer
+        with self._precision():
+            return self._task.criterion.function(given, targets)
+
+
+def batch_size_of(targets: Any) -> int:
+    """Count the samples that these targets are for: a tensor, a list, or a dict of them."""
+    if isinstance(targets, Mapping):
+        targets = targets["input_ids"] if label_of(targets) is None else label_of(targets)
+    labels = as_tensor(targets, "labels")
+    return len(labels) if labels.ndim else 1
+
+
+def layout_of(task: Task) -> Layout:
+    """Find out which layout the forward gives, however it is wrapped, by running it with a stand-in for the model."""
+    tokens = torch.zeros(1, 2, dtype=torch.int64, device="cpu")
+    for batch in ({"input_ids": tokens, "labels": tokens}, [tokens, tokens], tokens):
+        with suppress(Exception):  # it takes batches of another form
+            return _run_forward(task.forward, lambda *args, **kwargs: None, batch).layout
+    return Layout()
+
+
+def _run_forward(forward: Forward, model: Any, batch: Any) -> Forwarded:
+    returned = forward(model, batch)
+    if isinstance(returned, Forwarded):
+        return returned
+    if is_pair(returned):
+        return Forwarded(model, *returned)
+    raise TypeError(
+        f"expected forward to return (outputs, targets), got {type(returned).__name__}. "
+        + forward_hint("inputs, labels = batch\nreturn model(inputs), labels")
+    )
+
+
+def default_forward(model: nn.Module, batch: Any) -> Forwarded:
+    """Call the model on a batch of any common form. It is the forward where the user gives none."""
+    labels = labels_of(batch)
+    return Forwarded(model, call(model, batch), labels)
+
+
+def labels_of(batch: Any) -> Any:
+    """Return the labels of a dict, or of `(inputs, labels)` and any names or paths after them."""
+    if isinstance(batch, Mapping):
+        keys = [key for key in LABEL_KEYS if key in batch]
+        if len(keys) != 1:
+            raise _unclear(batch, f"exactly one of {', '.join(LABEL_KEYS)}")
+        return batch[keys[0]]
+    is_list = isinstance(batch, list | tuple)
+    if is_list and len(batch) >= 2 and all(isinstance(leaf, str | os.PathLike) for leaf in leaves(list(batch)[2:])):
+        return batch[1]
+    size = f" of {len(batch)} items" if is_list else ""
+    raise TypeError(
+        f"expected each batch to be (inputs, labels) or a dict, got a {type(batch).__name__}{size}. "
+        + forward_hint(
+            "inputs, labels = batch[0], batch[1]  # or their places in your batch\nreturn model(inputs), labels"
+        )
+    )
+
+
+def call(model: Any, batch: Any) -> Any:
+    """Call the model on the batch's inputs. It never sees the labels."""
+    if isinstance(batch, Mapping):
+        return _call_with_dict(model, batch)
+    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+
+
+def _call_with_dict(model: Any, batch: Mapping[str, Any]) -> Any:
+    """Pass by keyword the entries that the model's `forward` names. If there are none, pass the one input."""
+    inputs = {key: item for key, item in batch.items() if key not in LABEL_KEYS}
+    tensors = {key: item for key, item in inputs.items() if isinstance(item, Tensor)}
+    parameters = parameters_of(receiver_of(model))
+    named = {key: item for key, item in inputs.items() if key in parameters}
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    has_all_it_needs = all(name in named for name, parameter in parameters.items() if _is_required(parameter))
+    if has_all_it_needs and (named or takes_only_any(parameters)):
+        return model(**(tensors | named if takes_any else named))
+    keys = [key for key in _INPUT_KEYS if key in inputs] or list(tensors)
+    if len(keys) != 1 or named:
+        raise _unclear(batch, "one input, or keys that the model's forward() names")
+    return model(inputs[keys[0]])
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind == parameter.POSITIONAL_OR_KEYWORD
+
+
+def _unclear(batch: Mapping[str, Any], expected: str) -> TypeError:
+    keys = list(batch) or ["inputs", "labels"]
+    return TypeError(
+        f"expected a dict batch to hold {expected}, got the keys {list(batch)}. "
+        + forward_hint(f"return model(batch[{keys[0]!r}]), batch[{keys[-1]!r}]")
+    )
+
+
+def _move_inputs(batch: Any, device: torch.device | None) -> Any:
+    """Move a batch, but leave a pair's labels on the host, where they are cheaper to check."""
+    return (to_device(batch[0], device), batch[1]) if is_pair(batch) else to_device(batch, device)
+
+
+def _copies_in_flight(batch: Any, device: torch.device | None) -> Any:
+    """Return an event that marks the end of the batch's copies, if any of them goes on after `to` has returned."""
+    if device is None or device.type != "cuda":
+        return None
+    if not any(isinstance(leaf, Tensor) and leaf.is_cpu and leaf.is_pinned() for leaf in leaves(batch)):
+        return None
+    return torch.cuda.current_stream(device).record_event()
+
+
+def _is_same_memory(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.data_ptr() == b.data_ptr()
+    return a is b
