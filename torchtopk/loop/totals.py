@@ -33,7 +33,7 @@ class Totals(Generic[Kept]):
         """Add a batch. With `known_loss`, the criterion is not called."""
         rows, classes = self._scorer.update(scored.rows, scored.labels)
         criterion = self._task.criterion
-        if not len(rows):
+        if not rows.shape[0]:
             return
         if known_loss is not None:
             self.loss = self.loss.plus(known_loss)

@@ -44,7 +44,7 @@ class Scorer(Generic[Kept]):
         scores = self._from_one_output(rows) if rows.shape[1] == 1 else rows
         common_width(self._width, scores.shape[1])
         classes = self._labels.read(targets, *scores.shape)
-        if len(classes):
+        if scores.shape[0]:
             self._add(scores, classes)
         return rows, classes
 

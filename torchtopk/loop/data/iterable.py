@@ -52,7 +52,8 @@ class Iterated:
                 continue
             if padding:
                 data, index = _without_last(padding, data), None if index is None else index[:-padding]
-            size = count_samples(data) if label_of(data) is None else length_of(label_of(data))
+            labels = label_of(data)
+            size = count_samples(data) if labels is None else length_of(labels)
             self._samples = None if size is None or self._samples is None else self._samples + size
             yield Batch(data, index)
 

@@ -131,10 +131,10 @@ def _stand_in_for(buffer: Tensor, undo: ExitStack) -> Tensor:
     """
     if not _can_write_back(buffer) or buffer.layout != torch.strided or buffer.is_quantized:
         return buffer.clone()
-    is_small = buffer.numel() * buffer.element_size() <= _SMALL_BUFFER
-    saved = buffer.detach().to(buffer.device if is_small else "cpu", copy=True)
-    undo.callback(_write_back, buffer.data, saved)
-    return buffer.data
+    stand_in = buffer.data
+    saved = stand_in.clone() if stand_in.nbytes <= _SMALL_BUFFER else stand_in.to("cpu", copy=True)
+    undo.callback(_write_back, stand_in, saved)
+    return stand_in
 
 
 def _write_back(buffer: Tensor, saved: Tensor) -> None:
@@ -154,7 +154,7 @@ def _give_buffers_back(module: nn.Module, buffers: dict[str, Tensor], attributes
 def _can_write_back(tensor: Tensor) -> bool:
     if is_lazy(tensor) or tensor.is_meta or tensor.is_inference():
         return False
-    if tensor.layout != torch.strided:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
         return True
     is_expanded = any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
     return not is_expanded

@@ -111,7 +111,7 @@ class Layout:
         return [lambda batch: (batch.given, batch.targets), lambda batch: (batch.scores, batch.targets)]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Forwarded:
     """What a forward returns, with its layout. So a wrapper that passes it on changes nothing.
 
@@ -179,12 +179,12 @@ class Step:
             self._check_classes(scored.rows)
         return scored
 
+    def precision(self) -> AbstractContextManager[Any]:
+        return self.task.precision() if self._autocast is None else self._precision_with_autocast()
+
     @contextmanager
-    def precision(self) -> Iterator[None]:
-        autocast: AbstractContextManager[Any] = nullcontext()
-        if self._autocast is not None:
-            autocast = torch.autocast(self.device.type if self.device else "cpu", self._autocast)
-        with self.task.precision(), autocast:
+    def _precision_with_autocast(self) -> Iterator[None]:
+        with self.task.precision(), torch.autocast(self.device.type if self.device else "cpu", self._autocast):
             yield
 
     def _check_classes(self, rows: Tensor) -> None:
@@ -209,11 +209,13 @@ class OutputReader:
 
     def read(self, given: Any, targets: Any, layout: Layout) -> Scored:
         outputs = Outputs(given, layout.find_scores(given, targets, self._pick), targets)
-        if layout not in self._settled:
-            self._settled[layout] = layout.settled(self._task.model, outputs)
-        layout = self._settled[layout]
+        layout = self._settled.get(layout) or self._settle(layout, outputs)
         rows, labels = layout.to_rows(outputs, self._task.scoring.ignore_index)
         return Scored(rows, labels, partial(self._own_loss, outputs, layout) if self._task.criterion.is_own else None)
+
+    def _settle(self, layout: Layout, first: Outputs) -> Layout:
+        self._settled[layout] = layout.settled(self._task.model, first)
+        return self._settled[layout]
 
     def _own_loss(self, outputs: Outputs, layout: Layout) -> LossSums:
         if layout in self._criterion_forms:
@@ -276,13 +278,15 @@ def default_forward(model: nn.Module, batch: Any) -> Forwarded:
 
 def labels_of(batch: Any) -> Any:
     """Return the labels of a dict, or of `(inputs, labels)` and any names or paths after them."""
+    if is_pair(batch):
+        return batch[1]
     if isinstance(batch, Mapping):
         keys = [key for key in LABEL_KEYS if key in batch]
         if len(keys) != 1:
             raise _unclear(batch, f"exactly one of {', '.join(LABEL_KEYS)}")
         return batch[keys[0]]
     is_list = isinstance(batch, list | tuple)
-    if is_list and len(batch) >= 2 and all(isinstance(leaf, str | os.PathLike) for leaf in leaves(list(batch)[2:])):
+    if is_list and len(batch) > 2 and all(isinstance(leaf, str | os.PathLike) for leaf in leaves(list(batch)[2:])):
         return batch[1]
     size = f" of {len(batch)} items" if is_list else ""
     raise TypeError(
@@ -295,9 +299,9 @@ def labels_of(batch: Any) -> Any:
 
 def call(model: Any, batch: Any) -> Any:
     """Call the model on the batch's inputs. It never sees the labels."""
-    if isinstance(batch, Mapping):
-        return _call_with_dict(model, batch)
-    return model(batch[0] if isinstance(batch, list | tuple) else batch)
+    if isinstance(batch, list | tuple):
+        return model(batch[0])
+    return _call_with_dict(model, batch) if isinstance(batch, Mapping) else model(batch)
 
 
 def _call_with_dict(model: Any, batch: Mapping[str, Any]) -> Any:
