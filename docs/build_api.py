@@ -54,7 +54,7 @@ INTERNAL = {
     "Validate": "state_key state_dict load_state_dict "
     "on_train_start on_train_batch_end on_train_epoch_end on_validation_epoch_end",
     "Validator": "model data every monitor patience min_delta",
-    "Cache": "pixels room_for_batches stored over",
+    "Cache": "pixels over",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",
     "ImageSet": "matched label_source class_source describe image_list check_outputs",

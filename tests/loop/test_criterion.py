@@ -1,5 +1,7 @@
 """torch's losses are exact over the whole set. Any other criterion is called as training calls it."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import noisy, score
@@ -8,7 +10,7 @@ from torch.nn import functional
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from torchtopk import Validator, next_token, per_position, validate
+from torchtopk import Restricted, Validator, next_token, per_position, validate
 
 X, Y = noisy(100)
 X, Y = X[Y.argsort()], Y.sort().values  # so that batches differ in their classes
@@ -214,3 +216,87 @@ def test_given_trainings_loss_track_does_not_call_the_criterion(criterion):
     assert not getattr(criterion, "calls", None)
     validator.run()
     assert validator.best["train_criterion"] == 3
+
+
+def flat_cross_entropy(outputs, labels):
+    return nn.functional.cross_entropy(outputs.flatten(0, -2), labels.flatten())
+
+
+def shifting_cross_entropy(outputs, labels):
+    return flat_cross_entropy(outputs[:, :-1], labels[:, 1:])
+
+
+def padded_texts():
+    tokens, mask = torch.randint(7, (4, 6)), (torch.arange(6) < torch.tensor([[6], [3], [4], [2]])).long()
+    return {"input_ids": tokens, "attention_mask": mask}, tokens.masked_fill(mask == 0, -100)
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 0, None])
+@pytest.mark.parametrize("criterion", [flat_cross_entropy, shifting_cross_entropy])
+def test_a_criterion_never_scores_a_texts_padding(criterion, ignore_index):
+    model, (batch, labels) = nn.Embedding(7, 7), padded_texts()
+    result = validate(model, [batch], forward=next_token, criterion=criterion, ignore_index=ignore_index)
+    assert result.criterion == pytest.approx(shifting_cross_entropy(model(batch["input_ids"]), labels).item())
+
+
+def test_a_head_that_starts_at_zero_does_not_hide_whether_the_criterion_shifts():
+    model, (batch, labels) = nn.Embedding(7, 7), padded_texts()
+    validator = Validator(model, [batch], forward=next_token, criterion=flat_cross_entropy)
+    outputs = model(batch["input_ids"])
+    for tracked in (outputs * 0, outputs):
+        validator.track(tracked, batch)
+        validator.run()
+    assert validator.history[1]["train_criterion"] == pytest.approx(shifting_cross_entropy(outputs, labels).item())
+
+
+def test_as_many_tokens_as_classes_are_not_taken_for_the_classes():
+    outputs, labels = torch.randn(2, 4, 4), torch.randint(4, (2, 4))
+    forward = partial(per_position, classes="last")
+    result = validate(nn.Identity(), [(outputs, labels)], forward=forward, criterion=partial(cross_entropy))
+    assert result.criterion == pytest.approx(flat_cross_entropy(outputs, labels).item())
+
+
+def test_unpacked_rows_keep_their_padding_out_beside_another_ignore_index():
+    model, (batch, labels) = nn.Embedding(7, 7), padded_texts()
+    criterion = nn.CrossEntropyLoss(ignore_index=0)
+    result = validate(model, [batch], forward=lambda model, batch: tuple(next_token(model, batch)), criterion=criterion)
+    expected = shifting_cross_entropy(model(batch["input_ids"]), labels.masked_fill(labels == 0, -100))
+    assert (result.loss, result.criterion) == pytest.approx((expected.item(),) * 2)
+
+
+def test_track_takes_half_precision_outputs_and_leaves_them_unchanged():
+    outputs, labels, weight = torch.randn(6, 3).bfloat16(), torch.arange(6) % 3, torch.tensor([1.0, 2, 3])
+    before = outputs.clone()
+
+    def doubling(outputs, labels):
+        return cross_entropy(outputs.float().mul_(2) if outputs.dtype != torch.bfloat16 else outputs, labels, weight)
+
+    for tracked in (outputs, outputs.float()):
+        validator = Validator(nn.Identity(), [(outputs.float(), labels)], criterion=doubling)
+        validator.track(tracked, labels)
+        validator.run()
+        assert torch.equal(tracked.float(), before.float())
+        assert validator.best["train_criterion"] == pytest.approx(cross_entropy(2 * before.float(), labels, weight))
+
+
+def test_track_finds_the_layout_of_a_forward_that_reads_keys_of_its_own():
+    batch = {"image": torch.randn(2, 3, 4, 5), "mask": torch.randint(3, (2, 4, 5))}
+    validator = Validator(nn.Identity(), [batch], forward=lambda m, b: per_position(m, (b["image"], b["mask"])))
+    validator.track(batch["image"], batch["mask"])
+    validator.run()
+    assert validator.best["train_loss"] == pytest.approx(cross_entropy(batch["image"], batch["mask"]).item())
+
+
+def test_track_takes_the_probabilities_of_the_model_inside_a_restricted_one():
+    chances, labels = torch.randn(6, 3).softmax(1), torch.arange(6) % 2
+    validator = Validator(Restricted(nn.Identity(), [0, 1]), [(chances, labels)], outputs="probs")
+    validator.track(chances, labels)
+    validator.run()
+    assert validator.best["train_loss"] == pytest.approx(cross_entropy(chances.log(), labels).item())
+
+
+def test_a_pixel_loss_may_have_weights_shaped_for_broadcasting():
+    outputs, masks = torch.randn(2, 1, 3, 4), torch.randint(2, (2, 1, 3, 4)).float()
+    criterion = nn.BCEWithLogitsLoss(pos_weight=torch.full((1, 1, 1), 3.0))
+    result = validate(nn.Identity(), [(outputs, masks)], forward=per_position, criterion=criterion)
+    assert result.criterion == pytest.approx(criterion(outputs, masks).item())

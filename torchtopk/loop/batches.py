@@ -20,6 +20,7 @@ from ..scoring.inputs import has_float64
 
 Numbers = NDArray[np.int64]
 CPU = torch.device("cpu")
+HALF_PRECISION = torch.float16, torch.bfloat16
 
 
 @dataclasses.dataclass(slots=True)
@@ -101,6 +102,15 @@ def to_device(batch: Any, device: torch.device | None) -> Any:
         return leaf.to(device, non_blocking=device.type == "cuda")
 
     return map_leaves(move, batch)
+
+
+def in_float32(outputs: Any) -> Any:
+    """Return the outputs with any half-precision tensors among them in float32."""
+
+    def widen(leaf: Any) -> Any:
+        return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF_PRECISION else leaf
+
+    return map_leaves(widen, outputs)
 
 
 def is_pair(batch: Any) -> bool:

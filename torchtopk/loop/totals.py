@@ -49,7 +49,10 @@ class Totals(Generic[Kept]):
 
 
 class Trace:
-    """Notes which samples go by. Under a forward that may reorder them, their labels show whether it did."""
+    """Notes the dataset index of each sample that is loaded.
+
+    A forward of the user's may reorder a batch. To notice that, the loaded labels are compared with the scored ones.
+    """
 
     def __init__(self, task: Task, keeps_samples: bool) -> None:
         self._needs_evidence = not task.keeps_order

@@ -1,6 +1,7 @@
 """`track`: the figures of the training batches since the last pass."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..scoring.criterion import LossSums
 from ..scoring.scorer import Scorer
 from ..scoring.scores import KINDS
 from ..scoring.sums import PlainSums, Sums
+from .batches import map_leaves
 from .distributed.collectives import Ranks
 from .model.isolation import isolated
 from .model.task import Layout, OutputReader, Task, batch_size_of, layout_of
@@ -21,7 +23,8 @@ State = dict[str, Any]
 
 class Tracker:
     def __init__(self, task: Task) -> None:
-        self._task = task
+        # Training may give the outputs of the model inside a Restricted one, which are of another kind.
+        self._task = replace(task, scoring=replace(task.scoring, outputs="auto")) if task.ranked_classes else task
         self._reader = OutputReader(task)
         self._layout: Layout | None = None  # the forward's, once a batch has needed it
         self.restart()
@@ -30,8 +33,10 @@ class Tracker:
         self._totals = Totals(self._task, Scorer(PlainSums(self._task.scoring)))
 
     def add(self, outputs: Any, targets: Any, loss: Any = None) -> None:
-        scored = self._reader.read(outputs, targets, self._layout_for(outputs, targets))
         criterion = self._task.criterion
+        if criterion.is_own and loss is None:  # it may write to the outputs, which training still needs
+            outputs = map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, outputs)
+        scored = self._reader.read(outputs, targets, self._layout_for(outputs, targets))
         if loss is not None:
             self._totals.add(scored, LossSums.of_batch(loss, batch_size_of(targets), criterion.is_sum))
         elif criterion.is_own:  # it may count what it sees, or draw random numbers

@@ -53,7 +53,7 @@ class Validator:
             of that name from another run is renamed first.
         cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and notices when
             the images change. True also keeps the batches of any other fixed data, up to 4 GiB. A number sets that
-            limit in bytes, and False keeps nothing. Several Validators can share a `Cache`.
+            limit in bytes, and False keeps nothing. Several Validators can share their pixels in a `Cache`.
 
     Attributes:
         history (list[dict[str, Any]]): A dict for each pass, with `step`, `count`, the keys of `result.metrics()`,

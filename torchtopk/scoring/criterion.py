@@ -102,7 +102,7 @@ class Criterion:
         by_row = copy.copy(self.function)
         by_row.reduction = "none"
         for name, weights in self.function.named_buffers():
-            vars(by_row)[name] = weights.to(device, precision)  # the copy shares its buffers with the user's
+            vars(by_row)[name] = weights.to(device, precision).flatten()  # the copy shares its buffers with the user's
         return by_row
 
 

@@ -150,6 +150,8 @@ class Labels:
             low, high = torch.aminmax(indices)
             if low.item() >= 0 and high.item() < width:
                 return indices
+        if self.ignore_index not in (PADDING, NO_LABEL):  # collators mark padding so, whatever else is left out
+            indices = indices.masked_fill(indices == PADDING, self.ignore_index)
         to_ignore = "" if self.ignore_index == NO_LABEL else f", or ignore_index ({self.ignore_index}) to leave one out"
         self.require(
             ((indices >= 0) & (indices < width)) | (indices == self.ignore_index),

@@ -29,7 +29,7 @@ _MOST_SPARE = 3  # blocks of memory for batches
 
 
 class Cache:
-    """Memory for data between passes. Give one to several Validators as `cache`, and they decode each image once.
+    """Memory for decoded images. Give one to several Validators as `cache`, and they decode each image once.
 
     >>> one_pixel = torchtopk.Recipe(1, 0, 1).transform()
     >>> photos = torchtopk.ImageSet("photos", transform=one_pixel, classes=["red", "green", "blue"])
@@ -41,17 +41,26 @@ class Cache:
 
     Args:
         size: The most bytes to keep.
-        batches: Whether to keep the batches of data other than image files too, as `cache=True` does.
     """
 
-    def __init__(self, size: int, batches: bool = False) -> None:
-        self._settings = positive("cache size", size), batches
+    def __init__(self, size: int) -> None:
+        self._size = positive("cache size", size)
         self.pixels = KeptPixels(size)
-        self.room_for_batches = size if batches else 0
-        self.stored: _Stored | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, self._settings
+        return type(self), (self._size,)
+
+    def over(self, source: "Source", device: torch.device | None) -> "Source":
+        return source
+
+
+class BatchCache(Cache):
+    """Keeps the batches of any other data too. It serves one Validator, since a few samples cannot tell sets apart."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.room_for_batches = size
+        self.stored: _Stored | None = None
 
     def over(self, source: "Source", device: torch.device | None) -> "Source":
         """Return a Source that gives the batches of `source`, from memory where they are unchanged."""
@@ -73,11 +82,12 @@ def cache_for(setting: "bool | int | str | Cache", data: Any) -> Cache | None:
         return Cache(_AUTO_SIZE)
     if not setting:
         return None
-    size: Any = _DEFAULT_SIZE if setting is True else setting
-    cache = setting if isinstance(setting, Cache) else Cache(size, batches=True)
-    if cache.room_for_batches and isinstance(data, Iterator):
+    if isinstance(setting, Cache):
+        return setting
+    if isinstance(data, Iterator):
         raise ValueError("cache needs data that can be read again, but got an iterator; pass list(data)")
-    return cache
+    size: Any = _DEFAULT_SIZE if setting is True else setting
+    return BatchCache(size)
 
 
 @dataclass(frozen=True)
@@ -91,7 +101,7 @@ class _Stored:
 class _Cached:
     """A Source that stores the first batches on one pass, and replays them on the next. The rest are loaded anew."""
 
-    def __init__(self, cache: Cache, source: "Source", fingerprint: bytes, device: torch.device | None) -> None:
+    def __init__(self, cache: BatchCache, source: "Source", fingerprint: bytes, device: torch.device | None) -> None:
         self.dataset = source.dataset
         self.length = source.length
         self._cache = cache

@@ -121,7 +121,7 @@ def _root_and_places(dataset: Any) -> tuple[Any, Numbers | None]:
 
 
 def _unplanned(source: Source, is_split: bool, distributed: Distributed) -> Share:
-    """Make the share of a stream or an iterable. A rank's samples are all its own, or all another rank's too."""
+    """Make the share of a stream or an iterable. It counts whole, unless a lower rank reads the very same samples."""
     if is_split:
         return Share(source, source.dataset, is_common=source.dataset is not None)
     if distributed == "replicated":

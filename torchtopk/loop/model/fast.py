@@ -91,7 +91,7 @@ class _Trial:
     def regrouped(self, quick: nn.Module, rows: int, rest: Iterator[Any]) -> PassPlan | None:
         """Compare the copy, on a group of `rows` samples, with the model on the last few of them.
 
-        So each of those is in another place and among other neighbours. Return None if they differ.
+        An output that depends on its place or its neighbours then differs. Return None if any does.
         """
         step = _never_alone(self.plain.with_model(quick))
         group = next(_regroup(self.head, rows))
@@ -137,7 +137,7 @@ def _with_first(first: Scored, batches: Iterator[Any]) -> Iterator[Any]:
 
 
 def _never_alone(step: RunBatch) -> RunBatch:
-    """Run a sample that regrouping leaves over twice. Alone, it would lose its batch dimension to a `squeeze()`."""
+    """Double a last group of one sample, which would lose its batch dimension to a `squeeze()` in the model."""
 
     def run(batch: Any) -> Scored:
         if not (_is_stackable(batch) and len(batch[0]) == 1):

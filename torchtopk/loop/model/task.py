@@ -6,6 +6,7 @@ A `Task` is made once, and every entry point reads it. To add a kind of forward,
 
 import inspect
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,7 @@ from ...scoring.criterion import Criterion, LossSums
 from ...scoring.inputs import PADDING, as_tensor, forward_hint
 from ...scoring.outputs import ScorePicker
 from ...scoring.settings import Scoring
-from ..batches import is_pair, leaves, to_device
+from ..batches import HALF_PRECISION, in_float32, is_pair, leaves, to_device
 from ..options import Context, Forward, Options
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
@@ -29,7 +30,10 @@ _INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x",
 
 @dataclass(frozen=True)
 class Task:
-    """All that is settled about a model and its options before the first batch. A framework `replace`s fields."""
+    """All that is settled about a model and its options before the first batch.
+
+    The Lightning callback adapts it with `dataclasses.replace`.
+    """
 
     model: nn.Module
     forward: Forward  # (model, batch) -> Forwarded, or a pair of outputs and targets
@@ -86,12 +90,15 @@ class Outputs(NamedTuple):
     targets: Any  # as the forward or `track` gave them
 
 
-CriterionForm = Callable[[Outputs], tuple[Any, Any]]  # makes a criterion's two arguments
+Form = Callable[[Outputs], tuple[Any, Any]]  # makes the two arguments of a criterion or a metric
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How outputs and targets become rows of class scores, each with one label. Here a row is a sample."""
+    """How outputs and targets become rows of class scores, each with one label.
+
+    This base class gives a row for each sample. Subclasses give one for each token or pixel.
+    """
 
     def find_scores(self, given: Any, targets: Any, pick: ScorePicker) -> Tensor:
         return pick(given, targets)
@@ -104,16 +111,17 @@ class Layout:
         """Return the rows and their labels, with `ignore_index` as the label of padding."""
         return outputs.scores, outputs.targets
 
-    def criterion_forms(
-        self, call: Callable[[Any, Any], Any], first: Outputs, ignore_index: int
-    ) -> list[CriterionForm]:
-        """Return the ways in which training may call a criterion of the user's own, the likeliest first."""
+    def criterion_forms(self, call: Callable[[Any, Any], Any], first: Outputs, padding: int) -> list[Form]:
+        """Return the ways in which training may call a criterion of the user's own, the likeliest first.
+
+        `padding` is the label that the criterion leaves out.
+        """
         return [lambda batch: (batch.given, batch.targets), lambda batch: (batch.scores, batch.targets)]
 
 
 @dataclass(eq=False, slots=True)
 class Forwarded:
-    """What a forward returns, with its layout. So a wrapper that passes it on changes nothing.
+    """What a forward returns. It carries its layout, so the forward means the same inside a lambda.
 
     It unpacks as a pair of rows and labels, for callers who want to go on from there.
     """
@@ -140,7 +148,7 @@ class Scored(NamedTuple):
 
     rows: Any
     labels: Any
-    own_loss: Callable[[], LossSums] | None = None  # calls a criterion of the user's own, which may change the outputs
+    own_loss: Callable[[], LossSums] | None = None  # calls the criterion. Call it last: it may write to the rows.
 
 
 class PassPlan(NamedTuple):
@@ -202,7 +210,7 @@ class OutputReader:
         self._precision = precision
         self._pick = ScorePicker(task.model, classes)
         self._settled: dict[Layout, Layout] = {}
-        self._criterion_forms: dict[Layout, CriterionForm] = {}
+        self._criterion_forms: dict[Layout, Form] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OutputReader, (self._task,)  # the forms are lambdas, and the next batch shows them again
@@ -224,10 +232,14 @@ class OutputReader:
             self._criterion_forms[layout], loss = self._find_form(outputs, layout)
         return LossSums.of_batch(loss, batch_size_of(outputs.targets))
 
-    def _find_form(self, outputs: Outputs, layout: Layout) -> tuple[CriterionForm, Any]:
+    def _find_form(self, outputs: Outputs, layout: Layout) -> tuple[Form, Any]:
         """Return the first form of arguments that the criterion accepts, and the loss that it gives."""
+        ignored = self._task.criterion.ignore_index
+        forms = layout.criterion_forms(self._call_criterion, outputs, PADDING if ignored is None else ignored)
+        # Outputs from under autocast may reach `track` after the block, where a loss with float32 weights fails.
+        forms += [partial(_in_full_precision, form) for form in forms if outputs.scores.dtype in HALF_PRECISION]
         errors = []
-        for form in layout.criterion_forms(self._call_criterion, outputs, self._task.scoring.ignore_index):
+        for form in forms:
             try:
                 return form, self._call_criterion(*form(outputs))
             except Exception as error:  # as when it wants the scores alone, and the model returns a tuple
@@ -241,6 +253,11 @@ class OutputReader:
             return self._task.criterion.function(given, targets)
 
 
+def _in_full_precision(form: Form, outputs: Outputs) -> tuple[Any, Any]:
+    given, targets = form(outputs)
+    return in_float32(given), targets
+
+
 def batch_size_of(targets: Any) -> int:
     """Count the samples that these targets are for: a tensor, a list, or a dict of them."""
     if isinstance(targets, Mapping):
@@ -252,7 +269,8 @@ def batch_size_of(targets: Any) -> int:
 def layout_of(task: Task) -> Layout:
     """Find out which layout the forward gives, however it is wrapped, by running it with a stand-in for the model."""
     tokens = torch.zeros(1, 2, dtype=torch.int64, device="cpu")
-    for batch in ({"input_ids": tokens, "labels": tokens}, [tokens, tokens], tokens):
+    with_any_key = defaultdict(lambda: tokens, input_ids=tokens, labels=tokens)
+    for batch in (with_any_key, [tokens, tokens], tokens):
         with suppress(Exception):  # it takes batches of another form
             return _run_forward(task.forward, lambda *args, **kwargs: None, batch).layout
     return Layout()

@@ -12,7 +12,7 @@ from ...datasets import label_of
 from ...scoring.inputs import OWN_ROWS_HINT, PADDING, as_tensor, beside
 from ...scoring.outputs import ScorePicker
 from ..batches import map_leaves
-from .task import CriterionForm, Forwarded, Layout, Outputs, call, labels_of
+from .task import Form, Forwarded, Layout, Outputs, call, labels_of
 from .wrappers import parameters_of, receiver_of, unwrap
 
 Place = Literal["first", "last"]
@@ -98,13 +98,11 @@ class _NextToken(Layout):
     def to_rows(self, outputs: Outputs, ignore_index: int) -> tuple[Tensor, Tensor]:
         return outputs.scores.flatten(0, -2), self._following(outputs, ignore_index).flatten()
 
-    def criterion_forms(
-        self, call: Callable[[Any, Any], Any], first: Outputs, ignore_index: int
-    ) -> list[CriterionForm]:
+    def criterion_forms(self, call: Callable[[Any, Any], Any], first: Outputs, padding: int) -> list[Form]:
         """Give a criterion that shifts the labels itself the unshifted ones, and any other the shifted ones."""
 
         def shifted(batch: Outputs) -> tuple[Tensor, Tensor]:
-            following = self._following(batch, ignore_index)
+            following = self._following(batch, padding)
             positions = slice(None) if _ready_labels(batch.targets) is not None else slice(-1)
             return batch.scores[..., positions, :].contiguous(), following[..., positions].contiguous()
 
@@ -112,7 +110,8 @@ class _NextToken(Layout):
             scores, following = shifted(batch)
             return scores.flatten(0, -2), following.flatten()
 
-        return [form for form in _WHOLE_FORMS if _shifts_labels(call, form, first)] or [shifted_rows, shifted]
+        unshifted = _whole_forms(partial(_masked_labels, padding=padding))
+        return [form for form in unshifted if _shifts_labels(call, form, first)] or [shifted_rows, shifted]
 
     def _following(self, outputs: Outputs, ignore_index: int) -> Tensor:
         """Return the label for each position. The labels move, since moving the scores would copy them."""
@@ -161,15 +160,17 @@ class _PerPosition(Layout):
     def to_rows(self, outputs: Outputs, ignore_index: int) -> tuple[Tensor, Tensor]:
         scores, labels = outputs.scores, self._aligned_labels(outputs)
         (place,) = self._fitting(scores, labels)
-        if self.reads_mask and _mask_for(outputs.targets, labels) is not None:
-            labels = labels if labels.is_floating_point() else labels.long()  # a byte cannot hold -100
-            labels = labels.masked_fill(~_is_real(outputs.targets, labels), ignore_index)
+        if self.reads_mask:
+            labels = _masked(labels, outputs.targets, ignore_index)
         return (scores.movedim(1, -1) if place == "first" else scores).flatten(0, -2), labels.flatten()
 
-    def criterion_forms(
-        self, call: Callable[[Any, Any], Any], first: Outputs, ignore_index: int
-    ) -> list[CriterionForm]:
-        return [*_WHOLE_FORMS, partial(self.to_rows, ignore_index=ignore_index)]
+    def criterion_forms(self, call: Callable[[Any, Any], Any], first: Outputs, padding: int) -> list[Form]:
+        whole, rows = _whole_forms(_labels_in), partial(self.to_rows, ignore_index=padding)
+        return [rows, *whole] if self._looks_classes_first(first) else [*whole, rows]
+
+    def _looks_classes_first(self, outputs: Outputs) -> bool:
+        """Whether a loss that takes the classes first, as torch's do, would accept these outputs by mistake."""
+        return self.classes == "last" and outputs.scores.shape[1] == outputs.scores.shape[-1]
 
     def _aligned_labels(self, outputs: Outputs) -> Tensor:
         labels = _labels_in(outputs.targets)
@@ -188,10 +189,21 @@ class _PerPosition(Layout):
         return fitting
 
 
-_WHOLE_FORMS: list[CriterionForm] = [
-    lambda batch: (batch.given, _labels_in(batch.targets)),
-    lambda batch: (batch.scores, _labels_in(batch.targets)),
-]
+def _whole_forms(labels: Callable[[Any], Tensor]) -> list[Form]:
+    """Return the forms that keep each text or image whole. `labels` finds the labels in the targets."""
+    return [lambda batch: (batch.given, labels(batch.targets)), lambda batch: (batch.scores, labels(batch.targets))]
+
+
+def _masked_labels(targets: Any, padding: int) -> Tensor:
+    return _masked(_labels_in(targets), targets, padding)
+
+
+def _masked(labels: Tensor, targets: Any, padding: int) -> Tensor:
+    """Return the labels, with `padding` wherever the attention_mask among the targets says so."""
+    if _mask_for(targets, labels) is None:
+        return labels
+    labels = labels if labels.is_floating_point() else labels.long()  # a byte cannot hold -100
+    return labels.masked_fill(~_is_real(targets, labels), padding)
 
 
 def _labels_in(targets: Any) -> Tensor:
@@ -285,24 +297,25 @@ def _kept_apart(model: Any, batch: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"use_cache": False, **batch} if "use_cache" in parameters else batch
 
 
-def _shifts_labels(call: Callable[[Any, Any], Any], form: CriterionForm, first: Outputs) -> bool:
-    """Whether the criterion shifts the labels itself, in which case the first label makes no difference to it."""
+def _shifts_labels(call: Callable[[Any, Any], Any], form: Form, first: Outputs) -> bool:
+    """Whether the criterion shifts the labels itself, in which case the first label makes no difference to it.
+
+    It is tried on made-up values. A new model may score all tokens alike, and then no label makes a difference.
+    """
+    vocabulary = first.scores.shape[-1]
+    rising = torch.linspace(0.1, 0.9, vocabulary, device=first.scores.device)
+
+    def made_up(leaf: Any) -> Any:
+        return rising.expand_as(leaf).clone() if leaf is first.scores else leaf
+
     try:
         given, labels = form(first)
-        losses = []
-        for token in (first.scores[..., 0, :].argmax(-1), first.scores[..., 0, :].argmin(-1)):
-            changed = torch.cat([beside(token, labels)[..., None].to(labels.dtype), labels[..., 1:]], -1)
-            losses.append(torch.as_tensor(call(map_leaves(_float_copy, given), changed)))
+        tokens = (torch.arange(labels.shape[-1], device=labels.device) % vocabulary).expand_as(labels).contiguous()
+        other_start = torch.cat([tokens[..., :1] + vocabulary - 1, tokens[..., 1:]], -1)
+        losses = [torch.as_tensor(call(map_leaves(made_up, given), tried)) for tried in (tokens, other_start)]
         return torch.equal(*losses)
     except Exception:  # it does not take this form
         return False
-
-
-def _float_copy(leaf: Any) -> Any:
-    """Copy a tensor in at least float32, in which one token's loss shows in the mean."""
-    if not isinstance(leaf, Tensor) or not leaf.is_floating_point():
-        return leaf
-    return leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32), copy=True)
 
 
 def _takes_no_mask(model: Any) -> bool:
