@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import command, features, passes, scoring
+from . import command, features, own_metrics, passes, scoring
 
 BENCHMARKS = {
     "arrays": passes.arrays,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "images": passes.images,
     "fast": passes.fast,
     "scoring": scoring.run,
+    "metrics": own_metrics.run,
     "command": command.run,
     "features": features.run,
     "gpu": passes.gpu,

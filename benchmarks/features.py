@@ -36,6 +36,12 @@ def in_the_loop(scale):
     model = nn.Linear(784, 100)
     show(f"predict, {len(inputs):,} inputs, a linear model", partial(torchtopk.predict, model, inputs))
     show(f"split, {len(labels):,} samples", partial(torchtopk.split, TensorDataset(labels, labels), 0.1))
+    by_patient = partial(torchtopk.split, TensorDataset(labels, labels), 0.1, groups=torch.arange(len(labels)) // 20)
+    show("  in groups of 20", by_patient)
+    short = partial(
+        torchtopk.validate, nn.Identity(), TensorDataset(torch.randn(len(labels), 100), labels), max_batches=8
+    )
+    show("  validate with max_batches=8, on the same", short)
     validator, batch = torchtopk.Validator(model, [], every=10**9), (torch.randn(64, 100 * scale), labels[:64])
     show(f"track, a batch of 64 x {100 * scale:,}", partial(repeat, 1000, validator.track, *batch), 1000)
     show("a step() that is not due", partial(repeat, 10_000, validator.step), 10_000)
@@ -50,6 +56,9 @@ def measures(scale):
     show("  criterion=CrossEntropyLoss()", lambda: run(criterion=nn.CrossEntropyLoss()).metrics())
     binary = torchtopk.validate(nn.Identity(), [(torch.randn(rows, 2), torch.randint(2, (rows,)))])
     show(f"metrics() with AUROC, {rows:,} samples", lambda: replace(binary).metrics())
+    show("  threshold", partial(binary.threshold, positive=1, recall=0.95))
+    show("  per_sample", binary.per_sample)
+    show("  interval, in groups of 20", partial(binary.interval, groups=torch.arange(rows) // 20))
     show("  by, 10 groups", partial(binary.by, [row % 10 for row in range(rows)]))
 
     labels = torch.arange(21_000).repeat(5 * scale)
@@ -120,6 +129,10 @@ def analysis(scale, folder):
         lambda: (result.per_class(), result.confusions(), result.calibration()),
     )
     show("  compare", partial(torchtopk.compare, result, result))
+    show(
+        "  compare, in groups of 20",
+        partial(torchtopk.compare, result, result, groups=torch.arange(result.count) // 20),
+    )
     show("  write_predictions", partial(torchtopk.write_predictions, result, folder / "p.csv"), rounds=1)
     show("  read_predictions", partial(torchtopk.read_predictions, folder / "p.csv"), rounds=1)
     show("  write_report", partial(torchtopk.write_report, result, folder / "r.html", dataset=images), rounds=1)

@@ -38,7 +38,7 @@ samples of three classes. It gets the third sample wrong.
 GROUPS = {
     "Passes": "validate Validator Tally predict Predictions next_token per_position Restricted Cache "
     "lightning.Validate",
-    "Results": "Result Samples compare Comparison",
+    "Results": "Result Samples Threshold compare Comparison",
     "Pictures and files": "plot_predictions plot_history plot_confusion plot_calibration "
     "write_report write_predictions read_predictions",
     "Data and models": "split ImageSet ImageFiles load_dataset load_checkpoint Loaded load_model Model Recipe",
@@ -46,14 +46,14 @@ GROUPS = {
 }
 
 # Classes that users are given and do not make.
-RETURNED = ["Result", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed"]
+RETURNED = ["Result", "Predictions", "Samples", "Threshold", "Comparison", "Loaded", "Model", "Question", "RankFailed"]
 
 # Members without an underscore that only the package, torch or Lightning uses. Every other must be documented.
 INTERNAL = {
     "Restricted": "model outputs training present forward told",
     "Validate": "state_key state_dict load_state_dict "
     "on_train_start on_train_batch_end on_train_epoch_end on_validation_epoch_end",
-    "Validator": "model data every monitor patience min_delta",
+    "Validator": "model data every monitor patience min_delta warmup",
     "Cache": "pixels over",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",

@@ -47,6 +47,10 @@ def same_samples(a, b, tolerance=0.0):
     return True
 
 
+def without_times(history):
+    return [{name: value for name, value in row.items() if not name.endswith("seconds")} for row in history]
+
+
 class Pairs(Dataset):
     """An ordinary dataset, which counts the samples loaded from it."""
 

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
+from scipy import stats
+from sklearn import metrics as sklearn
 from support import ROOT, save_images, torchrun
 from torch import nn
+from torch.utils.data import DataLoader, Subset
 from torchvision import models
 
 import torchtopk
@@ -95,6 +99,50 @@ def test_a_page_that_stands_alone(follow, clone, page):
 @pytest.mark.parametrize("page", ["README.md", "distributed.md", "questions.md"])
 def test_a_page_that_takes_a_model_and_files_for_granted(follow, names, files, page):
     follow(page, names)
+
+
+def test_the_metrics_page_gives_the_figures_of_other_oracles(follow, clone):
+    follow("metrics.md", names := {})
+
+    def outputs_and_targets(model, data):
+        inputs, targets = names[data].tensors
+        return names[model](inputs).detach(), targets
+
+    outputs, grades = outputs_and_targets("grader", "graded_val")
+    kappa = torchmetrics.functional.cohen_kappa(outputs, grades, "multiclass", num_classes=5, weights="quadratic")
+    assert names["graded"].metrics()["kappa"] == pytest.approx(kappa.item(), abs=1e-5)
+    outputs, masks = outputs_and_targets("segmenter", "masks_val")
+    miou = sklearn.jaccard_score(masks.flatten(), outputs.argmax(1).flatten(), average="macro")
+    assert names["segmented"].metrics()["miou"] == pytest.approx(miou, abs=1e-5)
+    outputs, tags = outputs_and_targets("tagger", "tags_val")
+    assert names["tagged"].metrics()["map"] == pytest.approx(sklearn.average_precision_score(tags, outputs), abs=1e-3)
+    outputs, items = outputs_and_targets("recommender", "clicks_val")
+    mrr = sklearn.label_ranking_average_precision_score(torch.eye(100)[items], outputs)
+    assert names["recommended"].metrics()["mrr"] == pytest.approx(mrr, abs=1e-5)
+
+
+def test_the_folds_and_the_quick_passes_give_the_figures_of_other_oracles(clone):
+    names = {}
+    sections = {part.partition("\n")[0]: part for part in PAGES["examples.md"].split("\n## ")}
+
+    def hits_on(title, dataset):
+        exec(blocks(sections[title], "python")[0], names)
+        images, labels = next(iter(DataLoader(dataset(), 5000)))
+        return (names["network"](images).argmax(1) == labels).double(), labels
+
+    exec(blocks(sections["# Examples"], "python")[0], names)
+    hits, _ = hits_on("Five folds by patient", lambda: Subset(names["clothes"], names["val_rows"]))
+    by_patient = hits.view(-1, 25).mean(1).numpy()
+    fold, patients = names["folds"][-1], names["patients"][names["val_rows"]]
+    assert fold.accuracy[1] == pytest.approx(by_patient.mean())
+    assert fold.interval(groups=patients) == pytest.approx(
+        stats.ttest_1samp(by_patient, 0).confidence_interval(), abs=0.01
+    )
+
+    hits, labels = hits_on("Quick passes, and one full pass", lambda: names["big_val"])
+    chosen = names["latest"].samples.index
+    assert names["latest"].accuracy[1] == pytest.approx(hits[chosen].mean().item())
+    assert (labels[chosen].bincount() - labels.bincount() * 512 / 3000).abs().max() < 1
 
 
 def run_recipe(title, names):

@@ -27,7 +27,7 @@ def test_the_public_names():
         *("next_token", "per_position"),
         *("load_checkpoint", "load_model", "load_dataset", "ImageSet", "ImageFiles", "Recipe"),
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
-        *("Cache", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed"),
+        *("Cache", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed", "Threshold"),
         *("write_report", "write_predictions", "read_predictions"),
     }
 
@@ -43,11 +43,11 @@ def test_every_entry_point_lists_every_option_in_its_signature():
     assert list(shared) == [field.name for field in dataclasses.fields(Options)]
     for function, base, differing in (
         (torchtopk.Validator, shared, set()),
-        (torchtopk.predict, shared, {"k"}),
+        (torchtopk.predict, shared, {"k", "metrics"}),
         (Validate, of_validator, {"distributed", "progress"}),
     ):
         own = options_of(function)
-        assert {name for name in base if own[name] != base[name]} == differing
+        assert {name for name in base if own.get(name) != base[name]} == differing
 
 
 @pytest.mark.parametrize("function", [torchtopk.Validator, torchtopk.predict, Validate])
@@ -74,8 +74,8 @@ def imported_parts(path):
     return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == "torchtopk"}
 
 
-BASE = {"recipes", "questions", "torch_internals"}
-SHARED = BASE | {"scoring", "datasets", "files", "transforms", "loader_kinds", "processes"}
+BASE = {"recipes", "questions", "torch_internals", "loader_kinds"}
+SHARED = BASE | {"scoring", "datasets", "files", "transforms", "processes"}
 
 
 @pytest.mark.parametrize("layer", ["loop", "views", "sources", *sorted(SHARED)])

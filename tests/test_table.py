@@ -30,6 +30,9 @@ FEATURES = {
     "kind": ["logits", "log_probs", "probs"],
     "is_stated": [False, True],
     "criterion": [None, "weighted", "ignoring", "unreduced", "whole", "auxiliary"],
+    "metrics": [None, "object", "function"],
+    "k": [(1, 2), None],
+    "max_batches": [None, 2],
     "cache": [False, True],
     "fast": [False, True],
     "samples": [True, False],
@@ -41,6 +44,10 @@ RECIPE = Recipe(6, 0.5, 0.25)
 
 def is_possible(row):
     """Whether the entry point has those options."""
+    if row.k is None and row.criterion is None and row.metrics is None:
+        return False
+    if row.entry in ("command", "predict") and (row.metrics or row.k is None or row.max_batches):
+        return False
     if row.entry == "command":
         is_plain = row.forward in ("default", "restricted") and not row.in_lambda
         return is_plain and row.samples and row.criterion is None
@@ -52,13 +59,11 @@ def is_possible(row):
 
 def all_pairs():
     """A few rows among which every possible pair of values occurs, chosen greedily."""
-    rows = [
-        SimpleNamespace(**dict(zip(FEATURES, values, strict=True))) for values in itertools.product(*FEATURES.values())
-    ]
-    rows = list(filter(is_possible, rows))
-    random.Random(0).shuffle(rows)
+    draw = random.Random(0).choice
+    drawn = (SimpleNamespace(**{name: draw(values) for name, values in FEATURES.items()}) for _ in range(30_000))
+    rows = list(filter(is_possible, drawn))
     chosen, covered = [], set()
-    for least in (40, 30, 20, 15, 10, 6, 4, 2, 1):
+    for least in (70, 55, 40, 30, 20, 15, 10, 6, 4, 2, 1):
         for row in rows if least == 1 else rows[:1500]:
             new = set(itertools.combinations(vars(row).items(), 2)) - covered
             if len(new) >= least:
@@ -136,6 +141,23 @@ def criterion_for(row, network, device):
     }[row.criterion]
 
 
+def sum_on_true_class(outputs, labels):
+    """Has whole images to work on, and no use for an ignored label."""
+    is_scored = labels > 0
+    return outputs.gather(1, labels.clamp(min=0).unsqueeze(1)).squeeze(1).masked_fill(~is_scored, 0).sum()
+
+
+class SumOnTrueClass:
+    def reset(self):
+        self.total = 0
+
+    def update(self, outputs, labels):
+        self.total += sum_on_true_class(outputs, labels)
+
+    def compute(self):
+        return self.total
+
+
 @torch.no_grad()
 def plain_loop(row, network, loader):
     """Returns the figures, each scored row's best class, and the batches as `track` would get them."""
@@ -155,9 +177,15 @@ def plain_loop(row, network, loader):
         "top1": hits[:, 0].float().mean().item(),
         "top2": hits.any(1).float().mean().item(),
     }
+    if row.k is None:
+        figures = {"count": sum(len(step.outputs) for step in steps)}
+    if row.metrics:
+        figures["mine"] = sum_on_true_class(rows, labels).item()
     if criterion:
         is_exact = row.criterion in ("weighted", "ignoring")
-        figures["criterion"] = float(criterion(rows, labels) if is_exact else sum(losses) / COUNT)
+        figures["criterion"] = float(
+            criterion(rows, labels) if is_exact else sum(losses) / sum(len(step.outputs) for step in steps)
+        )
     is_predicted = is_scored if row.forward in ("next_token", "per_position") else slice(None)
     return figures, logits[is_predicted].softmax(1).max(1), steps
 
@@ -182,6 +210,17 @@ def loader_for(row, photos):
     return DataLoader(
         ImageFolder(photos, RECIPE.transform()), BATCH, sampler=[*range(0, COUNT, 2), *range(1, COUNT, 2)]
     )
+
+
+def sample_of(loader, max_batches):
+    """A loader of the samples that `max_batches` chooses. tests/loop/test_fair_sample.py checks that choice."""
+    if max_batches is None:
+        return loader
+    batches = []
+    options = {"k": None, "criterion": lambda *_: 0, "max_batches": max_batches}
+    validate(nn.Identity(), loader, forward=lambda _, batch: (batches.append(batch), batch), **options)
+    assert len(batches) == max_batches
+    return batches
 
 
 class Module(lightning.LightningModule):
@@ -248,33 +287,37 @@ ROWS = [
 def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path):
     on_cpu = Network({"next_token": "token", "per_position": "pixel"}.get(row.forward, "image"), row.kind)
     network, loader = copy.deepcopy(on_cpu), loader_for(row, photos)
-    expected, best, steps = plain_loop(row, on_cpu, loader)
+    expected, best, steps = plain_loop(row, on_cpu, sample_of(loader, row.max_batches))
     tolerance = 1e-2 if row.device == "cuda" else 1e-4  # a real GPU convolves in TF32
 
     with device_named(row.device) as device:
         network.to(device)
         model = Restricted(network, range(PRESENT)) if row.forward == "restricted" else network
-        options = {"k": (1, 2), "forward": forward_for(row), "criterion": criterion_for(row, network, device)}
+        options = {"k": row.k, "forward": forward_for(row), "criterion": criterion_for(row, network, device)}
         options |= {"outputs": row.kind if row.is_stated else "auto", "fast": row.fast, "samples": row.samples}
         if row.entry == "predict":
             found = predict(model, loader, **options | {"k": 1})
             assert found.classes[:, 0].tolist() == best.indices.tolist()
             torch.testing.assert_close(found.probabilities[:, 0], best.values, rtol=0, atol=tolerance)
             return
+        metrics = {None: None, "object": {"mine": SumOnTrueClass()}, "function": {"mine": sum_on_true_class}}
+        options |= {"metrics": metrics[row.metrics], "max_batches": row.max_batches}
+        mode = {"mode": "max"} if row.k is None and row.criterion is None else {}
         if row.entry == "validate":
             result = validate(model, loader, **options)
             passes = [result.metrics() | {"count": result.count}]
-            assert result.fast == (row.fast and row.criterion in (None, "weighted", "ignoring"))
+            may_read_model = row.criterion in ("whole", "auxiliary") or row.metrics == "object"
+            assert result.fast == (row.fast and not may_read_model)
         elif row.entry == "validator":
-            validator = Validator(model, loader, cache=row.cache, **options)
+            validator = Validator(model, loader, cache=row.cache, **options, **mode)
             for step in steps:
                 network.auxiliary = step.auxiliary.to(device)
                 validator.track(to(device, step.outputs), to(device, step.targets))
             validator.run(), validator.run()
-            tracked = {name: validator.history[0][f"train_{name}"] for name in expected.keys() - {"count"}}
+            tracked = {name: validator.history[0][f"train_{name}"] for name in expected.keys() - {"count", "mine"}}
             passes = [*validator.history, expected | tracked]
         elif row.entry == "lightning":
-            passes = through_lightning(model, loader, options | {"cache": row.cache}, device)
+            passes = through_lightning(model, loader, options | mode | {"cache": row.cache}, device)
         else:
             passes = through_the_command(row, command, on_cpu, photos, tmp_path, device)
 

@@ -13,6 +13,7 @@ from .scoring.comparison import Comparison, compare
 from .scoring.result import Result
 from .scoring.samples import Predictions, Samples
 from .scoring.tally import Tally
+from .scoring.thresholds import Threshold
 from .sources.checkpoints import Loaded, load_checkpoint
 from .sources.datasets import load_dataset
 from .sources.image_files import ImageFiles
@@ -44,6 +45,7 @@ __all__ = [
     "Result",
     "Samples",
     "Tally",
+    "Threshold",
     "Validator",
     "compare",
     "load_checkpoint",

@@ -5,6 +5,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -209,6 +210,15 @@ def listed_labels(
         if isinstance(listed, Sized) and not isinstance(listed, Mapping) and len(listed) == len(dataset):
             return _as_array(listed)
     return otherwise(dataset)
+
+
+def class_labels(dataset: Any) -> NDArray[Any] | None:
+    """Return `listed_labels`, if they are one number or name for each item."""
+    with suppress(ValueError, TypeError):  # labels that make no array, such as lists of several lengths
+        labels = listed_labels(dataset)
+        if labels is not None and labels.dtype != object and labels.size == len(labels):
+            return labels.ravel()
+    return None
 
 
 def _as_array(values: Any) -> NDArray[Any]:

@@ -20,6 +20,7 @@ from .loop.model.wrappers import is_sharded
 from .loop.options import Context, Distributed, Forward, OutputKind
 from .loop.validator import Validator
 from .scoring.criterion import LossFunction
+from .scoring.metrics import Metrics
 from .scoring.result import Result
 
 try:
@@ -81,14 +82,17 @@ class Validate(Callback):
         *,
         every: int | None = None,
         prefix: str = "val_",
-        monitor: str | Callable[[Result], float] = "loss",
+        monitor: str | Callable[[Result], float] | None = None,
+        mode: Literal["min", "max"] | None = None,
         patience: int | None = None,
         min_delta: float = 0,
+        warmup: int = 0,
         save_best: StrPath | None = None,
         cache: bool | int | Literal["auto"] | Cache = "auto",
-        k: int | Iterable[int] = (1, 5, 10),
+        k: int | Iterable[int] | None = (1, 5, 10),
         forward: Forward | None = None,
         criterion: LossFunction | None = None,
+        metrics: Metrics | None = None,
         context: Context | None = None,
         outputs: OutputKind = "auto",
         ignore_index: int | None = -100,

@@ -54,6 +54,12 @@ def find_loader(data: Any, depth: int = _WRAPPER_DEPTH) -> Any:
     return next(iter(loaders.values())) if len(loaders) == 1 else None
 
 
+def dataset_in(data: Any) -> Any:
+    """Return the dataset of the loader that `data` is or holds, or else `data` itself."""
+    loader = find_loader(without_bars(data)[0])
+    return data if loader is None else loader.dataset
+
+
 def distributed_sampler(loader: Loader) -> DistributedSampler[Any] | None:
     """Return the DistributedSampler that divides the loader's data among several ranks, if any."""
     outer = [loader.sampler, loader.batch_sampler]

@@ -344,3 +344,23 @@ def test_predict_writes_a_csv(command):
     assert command("predict", "val/green", *MODEL, "--checkpoint", "good.pt", *RECIPE, "--predictions", "p.csv")[0] == 0
     with open("p.csv", encoding="utf-8-sig") as file:
         assert [(row["path"], row["class_1"]) for row in csv.DictReader(file)][1] == ("val/green/1.png", "green")
+
+
+def test_group_by_feeds_the_interval_and_the_marks_of_the_best(command, tmp_path):
+    """Each of three patients has ten photos of one colour, and the bad checkpoint gets all wrong."""
+    names = [f"{colour}/{number}.png" for colour in ("blue", "green", "red") for number in range(10)]
+    save_images(tmp_path / "scans", names)
+    rows = [f"{name},{name.split('/')[0]},{name[0]}" for name in names]
+    (tmp_path / "l.csv").write_text("\n".join(["file,label,patient", *rows]))
+    arguments = "eval", "good.pt", "bad.pt", *MODEL, *RECIPE, "--data", "scans", "--labels", "l.csv", "-k", 1
+
+    alone, grouped = (figures(command, *arguments, *flags)["results"] for flags in ([], ["--group-by", "patient"]))
+    assert alone[0]["interval"]["1"][0] > 0.85 > 0.5 > grouped[0]["interval"]["1"][0]
+    assert (alone[1]["tied_with_best"], grouped[1]["tied_with_best"], grouped[0]["interval_by"]) == (
+        False,
+        True,
+        "patient",
+    )
+    assert "*" not in command(*arguments)[1]
+    out = command(*arguments, "--group-by", "patient")[1]
+    assert "bad.pt [model] *" in out and "* cannot be told from the best" in out and "95% interval by patient" in out

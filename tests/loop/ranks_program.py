@@ -11,6 +11,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+import torcheval.metrics
+import torchmetrics
 from support import Pairs
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -166,13 +168,13 @@ class Augmented(Stream):
         return ((inputs + torch.randn(6), label) for inputs, label in self.samples)
 
 
-def accelerated(dataset, shuffle=False, drop_last=False, around=None, **settings):
+def accelerated(dataset, shuffle=False, drop_last=False, around=None, max_batches=None, **settings):
     from accelerate import Accelerator, DataLoaderConfiguration
 
     torch.manual_seed(dist.get_rank())
     accelerator = Accelerator(cpu=dist.get_backend() == "gloo", dataloader_config=DataLoaderConfiguration(**settings))
     loader = accelerator.prepare(DataLoader(dataset, 6, shuffle=shuffle, drop_last=drop_last))
-    return validate(nn.Identity(), around(loader) if around else loader)
+    return validate(nn.Identity(), around(loader) if around else loader, max_batches=max_batches)
 
 
 def shares_of_a_stream(**settings):
@@ -204,6 +206,67 @@ def growth_with_a_large_buffer(device):
     validate(model, sharded(data(11)))
     peak = int(re.search(r"VmHWM:\s+(\d+)", status.read_text())[1])
     return (peak - before << 10) / model.table.nbytes, set(seen), float(model.table.min())
+
+
+class Squares(torchmetrics.Metric):
+    """A metric as users write one, with a state of each kind."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.zeros(()), "sum")
+        self.add_state("largest", torch.zeros(()), "max")
+        self.add_state("labels", [], None)
+
+    def update(self, outputs, labels):
+        self.total += outputs.square().sum()
+        self.largest = self.largest.max(outputs.max())
+        self.labels.append(labels)
+
+    def compute(self):
+        return {"total": self.total, "largest": self.largest, "labels": torch.cat(self.labels).sum()}
+
+
+class Spread:
+    """An object of no library, whose states cannot be merged."""
+
+    def reset(self):
+        self.outputs = []
+
+    def update(self, outputs, labels):
+        self.outputs.append(outputs)
+
+    def compute(self):
+        return torch.cat(self.outputs).std()
+
+
+def own_metrics():
+    classes = {"task": "multiclass", "num_classes": 6}
+    sharing_a_state = [
+        torchmetrics.Precision(**classes, average="macro"),
+        torchmetrics.F1Score(**classes, average="macro"),
+    ]
+    return {
+        "all": torchmetrics.MetricCollection([*sharing_a_state, torchmetrics.AUROC(**classes)]),
+        "wrapped": torchmetrics.ClasswiseWrapper(torchmetrics.Recall(**classes, average=None)),
+        "squares": Squares(),
+        "eval": torcheval.metrics.MulticlassAUROC(num_classes=6),
+        "spread": Spread(),
+        "in_order": lambda outputs, labels: outputs[:, 0] @ torch.arange(float(len(labels))),
+    }
+
+
+def regression(loader, **options):
+    metrics = {"pearson": torchmetrics.PearsonCorrCoef()}
+    forward = lambda model, batch: (batch[0][:, 0], batch[0][:, 1])  # noqa: E731
+    validator = Validator(
+        nn.Identity(), loader, k=None, forward=forward, criterion=nn.MSELoss(), metrics=metrics, **options
+    )
+    return validator.run(), validator.history
+
+
+def by_class():
+    labels = torch.arange(6).repeat_interleave(20)
+    return TensorDataset(torch.eye(6)[labels], labels)
 
 
 def cached():
@@ -280,6 +343,12 @@ def scenarios(rank, world, device):
     yield "nothing", partial(check, [], distributed=True)
     yield "never", partial(count_collectives, partial(check, sharded(eleven), distributed=False))
     yield "cached", cached
+    for size in (1, 11):
+        yield ("metrics", size), partial(check, sharded(data(size)), metrics=own_metrics(), samples=False)
+    yield "metrics, whole set", partial(check, eleven, metrics=own_metrics(), distributed=True)
+    yield "regression", partial(regression, sharded(eleven), device=device)
+    yield "short pass", partial(check, sharded(by_class(), 3, seed=rank), max_batches=2)
+    yield "short pass, accelerate", partial(accelerated, by_class(), True, max_batches=1)
     for distributed in (False, "auto"):
         yield ("own file", distributed), partial(saved_alone, f"fold{rank}.pt", distributed)
         yield ("one file", distributed), partial(saved_alone, "best.pt", distributed)
@@ -288,6 +357,7 @@ def scenarios(rank, world, device):
     model = wrap(network().to(device), "ddp", device)
     if rank == 0:
         yield "rank 0 alone", partial(count_collectives, partial(validate, model, eleven))
+        yield "metrics, rank 0 alone", partial(check, eleven, metrics=own_metrics())
     for kind in ("ddp", "compiled", "fsdp", "fsdp1"):
         for size in (0, 1, 7):
             yield ("train", kind, size), partial(train, kind, size, device)

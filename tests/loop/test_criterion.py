@@ -42,7 +42,8 @@ def in_a_pass_and_in_track(criterion, device, **options):
 @pytest.mark.parametrize(
     "make",
     [lambda: nn.CrossEntropyLoss(WEIGHT, label_smoothing=0.1), lambda: nn.NLLLoss(WEIGHT, ignore_index=0),
-     lambda: nn.CrossEntropyLoss(WEIGHT, ignore_index=6, reduction="sum"), lambda: cross_entropy],
+     lambda: nn.CrossEntropyLoss(WEIGHT, ignore_index=6, reduction="sum"), lambda: cross_entropy,
+     lambda: nn.MultiMarginLoss(reduction="sum")],
 )  # fmt: skip
 def test_torchs_losses_have_their_value_on_the_whole_set(any_device, make):
     assert in_a_pass_and_in_track(make(), any_device) == pytest.approx([make()(X, Y).item()] * 2, rel=1e-5)
@@ -50,7 +51,7 @@ def test_torchs_losses_have_their_value_on_the_whole_set(any_device, make):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: focal, lambda: nn.MultiMarginLoss(reduction="sum"), lambda: nn.CrossEntropyLoss(WEIGHT, reduction="none"),
+    [lambda: focal, lambda: nn.MultiMarginLoss(), lambda: nn.CrossEntropyLoss(WEIGHT, reduction="none"),
      lambda: lambda outputs, labels: cross_entropy(outputs, labels, WEIGHT.to(outputs.device))],
 )  # fmt: skip
 def test_any_other_is_averaged_by_batch_size(any_device, make):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from ranks_program import WEIGHTED, data, network
+from ranks_program import WEIGHTED, data, network, own_metrics
 from support import ROOT, same_samples, torchrun
 from torch import nn
 
@@ -222,3 +222,38 @@ def test_a_compiled_model_is_not_compiled_again_each_pass(real_device, fast):
         validator.step()
         counts.append(len(graphs))
     assert counts[0] == counts[-1] > 0
+
+
+def fed_by_hand(size):
+    """The figures of `own_metrics` on the whole set, without the package."""
+    figures = {}
+    for name, metric in own_metrics().items():
+        if hasattr(metric, "update"):
+            metric.reset()
+            metric.update(*data(size).tensors)
+        value = metric.compute() if hasattr(metric, "update") else metric(*data(size).tensors)
+        figures |= {f"{name}_{key}": one for key, one in value.items()} if isinstance(value, dict) else {name: value}
+    return {name: float(value) for name, value in figures.items()}
+
+
+@pytest.mark.filterwarnings("ignore:No positive samples", "ignore:No negative samples")
+@pytest.mark.parametrize("name, size", [(("metrics", 1), 1), (("metrics", 11), 11), ("metrics, whole set", 11)])
+def test_metrics_get_each_sample_once_on_every_rank(ranks, name, size):
+    expected = fed_by_hand(size)
+    for result in [*outcomes(ranks, name), ranks[0]["metrics, rank 0 alone"]][: len(ranks) + (size == 11)]:
+        assert {key: result.metrics()[key] for key in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_pass_without_a_ranking_is_exact_and_gives_every_rank_one_history(ranks):
+    columns = data(11).tensors[0][:, :2].T
+    expected = {"criterion": nn.functional.mse_loss(*columns).item(), "pearson": columns.corrcoef()[0, 1].item()}
+    for result, history in outcomes(ranks, "regression"):
+        assert result.metrics() == pytest.approx(expected, rel=1e-5) and result.count == 11
+        assert history == ranks[0]["regression"][1]
+
+
+@pytest.mark.parametrize("name", ["short pass", "short pass, accelerate"])
+def test_a_short_pass_is_fair_across_the_ranks(ranks, name):
+    for result in outcomes(ranks, name):
+        assert result.samples.target.bincount().tolist() == [len(ranks)] * 6
+        assert result.left_out == 120 - 6 * len(ranks)

@@ -8,7 +8,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from support import Pairs, noisy, score
+from support import Pairs, noisy, score, without_times
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -112,7 +112,7 @@ def test_a_resumed_validator_goes_on_as_the_original():
         for validator in (first, second)[: 1 + (step >= 4)]:
             validator.track(*noisy(5, seed=step))
             validator.step()
-    assert second.history == first.history and len(first.history) == 3
+    assert without_times(second.history) == without_times(first.history) and len(first.history) == 3
     with pytest.raises(ValueError, match="monitor='loss'"):
         Validator(nn.Identity(), DATA, every=3, monitor="top1").load_state_dict(first.state_dict())
     with pytest.raises(ValueError, match="format 99"):

@@ -32,7 +32,7 @@ def test_class_means_are_scikit_learns(rows, classes, samples, seed):
     outputs, labels = noisy(rows, classes, seed)
     result, guesses = score(outputs, labels, k=2, samples=samples), outputs.argmax(1)
     assert result.balanced_accuracy == pytest.approx(metrics.balanced_accuracy_score(labels, guesses))
-    assert result.macro_f1 == pytest.approx(metrics.f1_score(labels, guesses, labels=labels.unique(), average="macro"))
+    assert result.macro_f1 == pytest.approx(metrics.f1_score(labels, guesses, average="macro"))
 
 
 @given(scale=st.sampled_from([1, 200]), rounded=st.booleans(), k=st.sampled_from([1, 5]), seed=st.integers(0, 999))

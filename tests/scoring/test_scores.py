@@ -183,7 +183,8 @@ def test_sums_give_the_figures_of_rows(device, classes, finish, broken, seed):
     outputs[: 1 + broken] = NAN  # the first is ignored
     batches = list(zip(outputs.split(32), targets.split(32), strict=True))
     rows, sums = (validate(nn.Identity(), batches, k=(2, 5), samples=kept, device=device) for kept in (1, 0))
-    needing_rows = {name: value for name, value in rows.to_dict().items() if name in ("auroc", "average_precision")}
+    for_two_classes = "auroc", "average_precision", "positive_class"
+    needing_rows = {name: value for name, value in rows.to_dict().items() if name in for_two_classes}
     assert sums.to_dict() | needing_rows == rows.to_dict() | ({} if broken else {"loss": pytest.approx(rows.loss)})
     assert sums.per_class() == rows.per_class() and sums.invalid == broken
 

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -52,3 +53,51 @@ def test_an_augmentation_that_cannot_be_replaced_is_an_error():
 def test_impossible_splits(labels, fraction):
     with pytest.raises(ValueError, match="fraction|no class has two"):
         split(TensorDataset(torch.tensor(labels), torch.tensor(labels)), fraction)
+
+
+def scans(patients, label_of):
+    """A dataset of 1 to 29 scans for each patient, and each scan's patient."""
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(patients), rng.integers(1, 30, patients))
+    labels = torch.as_tensor(label_of(groups, rng))
+    return TensorDataset(labels, labels), groups
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    "label_of",
+    [
+        lambda groups, rng: np.minimum(groups % 10, 3),
+        lambda groups, rng: rng.choice(3, len(groups), p=[0.9, 0.09, 0.01]),
+    ],
+    ids=["by patient", "by scan"],
+)
+def test_a_group_goes_whole_into_one_part_and_the_classes_keep_their_shares(label_of, seed):
+    data, groups = scans(200, label_of)
+    train, validation = split(data, 0.2, seed=seed, groups=[f"patient {group}" for group in groups])
+    assert sorted(train.indices + validation.indices) == list(range(len(data)))
+    assert not set(groups[train.indices]) & set(groups[validation.indices])
+    labels = data.tensors[1]
+    shares = labels[validation.indices].bincount() / labels.bincount()
+    assert shares.tolist() == pytest.approx([0.2] * len(shares), abs=0.08)
+    assert len(validation) / len(data) == pytest.approx(0.2, abs=0.02)
+    assert validation.indices == split(data, 0.2, seed=seed, groups=groups)[1].indices
+    assert validation.indices != split(data, 0.2, seed=seed + 1, groups=groups)[1].indices
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_class_of_two_groups_is_in_both_parts_and_one_of_one_group_in_training(seed):
+    data, groups = scans(30, lambda groups, rng: np.select([groups < 2, groups == 2], [1, 2], 0))
+    parts = split(data, 0.1, seed=seed, groups=groups)
+    assert [set(data.tensors[1][part.indices].tolist()) for part in parts] == [{0, 1, 2}, {0, 1}]
+
+
+def test_targets_of_regression_are_split_by_group_alone():
+    data, groups = scans(50, lambda groups, rng: rng.random(len(groups)))
+    assert len(split(data, 0.3, groups=groups)[1]) / len(data) == pytest.approx(0.3, abs=0.02)
+
+
+@pytest.mark.parametrize("groups, message", [([0] * 6, "all samples are in one"), ([0, 1], "each of the dataset's 6")])
+def test_groups_that_cannot_be_split_are_refused(groups, message):
+    with pytest.raises(ValueError, match=message):
+        split(TensorDataset(torch.arange(6), torch.arange(6) % 2), 0.5, groups=groups)

@@ -63,7 +63,11 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     results("-k", nargs="+", type=_positive, default=[1, 5, 10], help="ranks to score (default: 1 5 10)")
     results("--predictions", metavar="FILE.csv", help="write each sample's best classes")
     results("--report", metavar="FILE.html", help="write a page of findings and mistakes")
-    results("--group-by", metavar="COLUMN", help="figures by a column of the label file")
+    results(
+        "--group-by",
+        metavar="COLUMN",
+        help="figures and intervals by a column of the label file",
+    )
     results(
         "--fail-under",
         action="append",

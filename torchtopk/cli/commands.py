@@ -10,10 +10,11 @@ from .. import predict
 from ..files import replacing
 from ..scoring.comparison import compare
 from ..scoring.result import JSON_FORMAT
+from ..scoring.table import printable
 from ..sources.image_files import ImageFiles
 from ..sources.predictions import read_predictions
 from ..views.gallery import plot_predictions
-from ..views.names import Names, printable
+from ..views.names import Names
 from ..views.predictions import write_predictions
 from ..views.tables import format_about, format_predictions
 from .output import Output

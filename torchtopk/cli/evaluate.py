@@ -4,17 +4,18 @@ import math
 import os
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .. import Cache, Restricted, Validator
+from .. import Cache, Restricted, Validator, compare
 from ..processes import rank
 from ..scoring.result import JSON_FORMAT, Result
+from ..scoring.table import printable
 from ..sources.images import ImageSet
 from ..sources.matching import check_result
-from ..views.names import printable
 from ..views.predictions import write_predictions
 from ..views.report import write_report
-from ..views.tables import format_groups, format_ranking, format_result
+from ..views.tables import Grouping, Ranked, format_groups, format_ranking, format_result
 from .data import Data, open_data
 from .output import Output
 from .subject import Subject
@@ -33,6 +34,8 @@ class Scored(NamedTuple):
     spec: str  # its --data
     checkpoint: str | None
     groups: list[Any] | None  # of each item, under --group-by
+    grouping: Grouping  # the same, unless all are in one group
+    is_tied: bool | None = None  # with the best of several checkpoints
 
     def to_dict(self) -> dict[str, Any]:
         skipped = getattr(self.data.dataset, "skipped", [])
@@ -44,6 +47,11 @@ class Scored(NamedTuple):
         }
         if self.groups is not None:
             used["groups"] = {str(group): part.to_dict() for group, part in self.result.by(self.groups).items()}
+        if self.grouping.groups is not None:
+            intervals = {str(k): list(self.result.interval(k, groups=self.groups)) for k in self.result.k}
+            used |= {"interval": intervals, "interval_by": self.grouping.column}
+        if self.is_tied is not None:
+            used["tied_with_best"] = self.is_tied
         return self.result.to_dict() | used
 
     def shortfalls(self, args: Namespace) -> list[str]:
@@ -76,6 +84,7 @@ def run_eval(args: Namespace) -> Output:
     if not runs and len(failures) == 1:
         raise failures.popitem()[1]
     runs.sort(key=lambda run: (specs.index(run.spec), _demerit(run.result)))
+    runs = [_against_best(run, next(best for best in runs if best.spec == run.spec)) for run in runs]
     text = "\n\n\n".join(filter(None, (_format([run for run in runs if run.spec == spec], args) for spec in specs)))
     document = {"format": JSON_FORMAT, "results": [run.to_dict() for run in runs], "errors": list(failures)}
     return Output(
@@ -84,6 +93,17 @@ def run_eval(args: Namespace) -> Output:
         failures=list(failures.values()),
         shortfalls=[one for run in runs for one in run.shortfalls(args)],
     )
+
+
+def _against_best(run: Scored, best: Scored) -> Scored:
+    """Note whether the run's difference from the best could be noise."""
+    if run is best:
+        return run
+    try:
+        comparison = compare(best.result, run.result, best.result.k[0], groups=best.grouping.groups)
+    except ValueError:  # their samples cannot be paired, as where the checkpoints number their classes differently
+        return run
+    return run._replace(is_tied=comparison.p_value >= 0.05)
 
 
 def _room_for_pixels() -> int:
@@ -108,8 +128,10 @@ def _format(runs: list[Scored], args: Namespace) -> str:
     if not runs:
         return ""
     is_alone = len(runs) == 1
-    pairs = [(run.result, run.about) for run in runs]
-    tables = [format_result(*pairs[0]) if is_alone else format_ranking(pairs)]
+    if is_alone:
+        tables = [format_result(runs[0].result, runs[0].about, runs[0].grouping)]
+    else:
+        tables = [format_ranking([Ranked(run.result, run.about, run.grouping, run.is_tied) for run in runs])]
     for place, run in enumerate(runs, 1):
         if run.groups is not None:
             title = args.group_by if is_alone else f"#{place} {args.group_by}"
@@ -130,10 +152,12 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     module = Restricted(subject.module, present) if args.only_present else subject.module
     result = Validator(module, data.loader, k=args.k, distributed=True, cache=cache or False, **subject.options).run()
     check_result(result, data.matched)
+    if len(data.names) == result.num_classes:  # the model's, to which the labels were matched
+        result = replace(result, classes=data.names)
 
     if images is not None:
         subject.note_images(images)
-    about = subject.about | {"outputs": result.outputs, "ranked": _ranked(result, len(present), args.only_present)}
+    about = subject.about | {"outputs": str(result.outputs), "ranked": _ranked(result, len(present), args.only_present)}
     if result.fast:
         about["device"] += ", through the quicker copy of --fast"
     if result.is_at_chance and rank() == 0:
@@ -143,7 +167,9 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
             "check the class list, size, mean and std.",
             file=sys.stderr,
         )
-    return Scored(result, {name: about[name] for name in _ABOUT if name in about}, data, spec, checkpoint, groups)
+    about = {name: about[name] for name in _ABOUT if name in about}
+    grouping = Grouping(args.group_by, groups) if groups and len(set(groups)) > 1 else Grouping()
+    return Scored(result, about, data, spec, checkpoint, groups, grouping)
 
 
 def _ranked(result: Result, present: int, is_restricted: bool) -> str:

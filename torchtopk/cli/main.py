@@ -6,6 +6,7 @@ import io
 import os
 import platform
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -13,7 +14,7 @@ from contextlib import contextmanager, redirect_stdout
 import torch.distributed as dist
 
 from ..processes import rank
-from ..views.names import printable
+from ..scoring.table import printable
 from .arguments import build_parser
 from .commands import run_compare, run_predict
 from .evaluate import run_eval
@@ -77,6 +78,8 @@ def _processes(args: Namespace) -> Iterator[None]:
     dist.init_process_group("gloo")
     try:
         yield
-        dist.barrier()  # else a rank can exit while gloo's thread still holds a tensor, and abort
+        # Let gloo's threads drop their last tensors. One that does so while Python is ending aborts the process.
+        dist.barrier()
+        time.sleep(0.1)
     finally:
         dist.destroy_process_group()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..questions import Question, question_in
-from ..views.names import printable
+from ..scoring.table import printable
 
 
 def explain(error: Exception, arguments: Sequence[str]) -> str:

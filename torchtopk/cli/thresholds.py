@@ -3,11 +3,11 @@
 import argparse
 import re
 
-from ..scoring.result import Result
+from ..scoring.result import FOR_TWO_CLASSES, Result
 
 Threshold = tuple[str, float]
 
-_MEASURES = ("balanced_accuracy", "macro_f1", "auroc", "average_precision")
+_MEASURES = ("balanced_accuracy", "macro_f1", *FOR_TWO_CLASSES)
 
 
 def read_threshold(text: str) -> Threshold:
@@ -33,6 +33,9 @@ def shortfalls(result: Result, thresholds: list[Threshold]) -> list[str]:
     """A figure that is undefined falls short too."""
     metrics = result.metrics()
     found = {name: metrics.get(name, float("nan")) for name, _ in thresholds}
+    titles = {name: f"{name} (positive: {result._name_of(1)})" for name in FOR_TWO_CLASSES if name in metrics}
     return [
-        f"{name} is {found[name]:.6g}, not {least:g} or more" for name, least in thresholds if not found[name] >= least
+        f"{titles.get(name, name)} is {found[name]:.6g}, not {least:g} or more"
+        for name, least in thresholds
+        if not found[name] >= least
     ]

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import io
 import pickle
-from collections.abc import Callable, Generator, MutableMapping
+from collections.abc import Callable, Generator, Mapping, MutableMapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -57,21 +57,34 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """Apply `function` to everything that the batch holds, and return the results in containers of the same kinds."""
     if isinstance(batch, Tensor | PackedSequence):
         return function(batch)
-    if isinstance(batch, list | tuple):
-        items = [map_leaves(function, item) for item in batch]
-        is_namedtuple = hasattr(batch, "_fields")
-        return type(batch)(*items) if is_namedtuple else type(batch)(items)
-    if isinstance(batch, MutableMapping):
-        rebuilt = copy.copy(batch)
-        for key, item in batch.items():
-            rebuilt[key] = map_leaves(function, item)
-        return rebuilt
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(record, field.name, map_leaves(function, getattr(batch, field.name)))
-        return record
-    return function(batch)
+    parts = _parts_of(batch)
+    return function(batch) if parts is None else _with_parts(batch, [map_leaves(function, part) for part in parts])
+
+
+def _parts_of(container: Any) -> Sequence[Any] | None:
+    """Return what a list, tuple, dict or dataclass holds, or None for anything else."""
+    if isinstance(container, list | tuple):
+        return container
+    if isinstance(container, MutableMapping):
+        return list(container.values())
+    if dataclasses.is_dataclass(container) and not isinstance(container, type):
+        return [getattr(container, field.name) for field in dataclasses.fields(container)]
+    return None
+
+
+def _with_parts(container: Any, parts: list[Any]) -> Any:
+    """Return a container of the same kind that holds `parts`."""
+    if isinstance(container, list | tuple):
+        is_namedtuple = hasattr(container, "_fields")
+        return type(container)(*parts) if is_namedtuple else type(container)(parts)
+    rebuilt = copy.copy(container)
+    if isinstance(container, MutableMapping):
+        for key, part in zip(container.keys(), parts, strict=True):
+            rebuilt[key] = part
+    else:
+        for field, part in zip(dataclasses.fields(container), parts, strict=True):
+            object.__setattr__(rebuilt, field.name, part)
+    return rebuilt
 
 
 def leaves(batch: Any) -> list[Any]:
@@ -121,6 +134,53 @@ def count_samples(batch: Any) -> int | None:
     """Return the batch's length, if it holds nothing but tensors of one length."""
     lengths = {len(leaf) if isinstance(leaf, Tensor) and leaf.ndim else None for leaf in leaves(batch)}
     return lengths.pop() if len(lengths) == 1 else None
+
+
+def samples_in(*values: Any) -> int:
+    """Count the samples in targets or outputs of any form. The first of `values` that shows a number counts."""
+    for value in values:
+        if isinstance(value, Mapping):
+            value = label_of(value) if label_of(value) is not None else value.get("input_ids", value)
+        if _has_rows(value):
+            return value.shape[0]  # type: ignore[no-any-return]
+        if _is_list_of_samples(value):
+            return len(value)
+        if tables := list(filter(_has_rows, leaves(value))):
+            return len(tables[0])
+        if isinstance(value, Tensor | int | float):  # a squeezed batch of one
+            return 1
+    return 1
+
+
+def concatenated(batches: Sequence[Any], order: Numbers | None) -> Any:
+    """Join batches of one structure. Each part that has an entry for each of `order` is put in that order."""
+    first = batches[0]
+    if isinstance(first, Tensor | np.ndarray):
+        tensors = [torch.atleast_1d(torch.as_tensor(batch)) for batch in batches]
+        shapes = sorted({tuple(tensor.shape[1:]) for tensor in tensors})
+        if len(shapes) > 1:
+            raise ValueError(f"samples of the shapes {shapes[0]} and {shapes[1]} cannot be joined; use a metric object")
+        rows = torch.cat(tensors)
+        return rows[order] if order is not None and len(order) == len(rows) else rows
+    if any(map(_is_list_of_samples, batches)):
+        items = [item for batch in batches for item in batch]
+        return [items[place] for place in order] if order is not None and len(order) == len(items) else items
+    if _parts_of(first) is None:
+        return None if first is None else list(batches)
+    columns = zip(*(_parts_of(batch) or () for batch in batches), strict=True)
+    return _with_parts(first, [concatenated(column, order) for column in columns])
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _is_list_of_samples(value: Any) -> bool:
+    """Whether it has an item for each sample, such as a text or a dict of boxes, and not one for each head."""
+    if not isinstance(value, list | tuple):
+        return False
+    lengths = {len(item) for item in value if _has_rows(item)}
+    return not lengths or (isinstance(value, list) and len(lengths) > 1)
 
 
 def class_indices(labels: Any) -> Numbers | None:

@@ -9,6 +9,7 @@ import torch
 
 from ..scoring.criterion import LossFunction
 from ..scoring.inputs import positive
+from ..scoring.metrics import Metrics
 
 Forward = Callable[[Any, Any], Any]
 Context = Callable[[], AbstractContextManager[Any]]
@@ -22,9 +23,10 @@ _DISTRIBUTED = ("auto", True, False, "replicated", "divided")
 class Options:
     """`validate` says what each means, and has the defaults."""
 
-    k: int | Iterable[int]
+    k: int | Iterable[int] | None
     forward: Forward | None
     criterion: LossFunction | None
+    metrics: Metrics | None
     context: Context | None
     outputs: OutputKind
     ignore_index: int | None

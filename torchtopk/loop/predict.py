@@ -42,8 +42,8 @@ def predict(
     >>> torchtopk.predict(model, scores, k=2).classes.tolist()
     [[0, 1], [1, 2], [0, 1], [2, 1]]
 
-    The other options are those of `validate`. `criterion` only says what kind the outputs are, and `samples` has no
-    effect.
+    The other options are those of `validate`. `criterion` only says what kind the outputs are, `samples` has no
+    effect, and `max_batches` takes the first batches.
 
     Args:
         model: The model to run. As in `validate`, it runs in eval mode and is put back as it was.
@@ -53,7 +53,7 @@ def predict(
         forward: A function `forward(model, batch)` that returns the outputs. With `next_token` or `per_position`
             there is a row for each position that `validate` would score.
     """
-    options = replace(Options.among(locals()), k=positive("k", k), samples=True)
+    options = replace(Options.among(locals() | {"metrics": None}), k=positive("k", k), samples=True)
     task = task_of(model, options)
     forward = partial(_without_labels, call if forward is None else forward)
     task = replace(task, forward=forward, criterion=Criterion.of(None), uses_labels=False)

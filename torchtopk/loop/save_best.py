@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from ..datasets import describe, listed_labels, parts_of
+from ..datasets import parts_of
 from ..files import Stamp, StrPath, check_writable, replacing, stamp_of
-from ..loader_kinds import find_loader, is_plain_loader, is_prepared, without_bars
+from ..loader_kinds import dataset_in, find_loader, is_plain_loader, is_prepared, without_bars
 from ..processes import rank, world_size
 from ..recipes import Recipe
 from ..scoring.result import Result
@@ -68,7 +68,7 @@ class BestSaver:
             "format": CHECKPOINT_FORMAT,
             "saved_by": "torchtopk",
             "model": _whole_weights(task.model),
-            "classes": _classes_of(task, _dataset_in(data), result),
+            "classes": result.classes,
             "preprocessing": self._preprocessing(task, data),
             "outputs": result.outputs,
             "step": row["step"],
@@ -101,7 +101,7 @@ class BestSaver:
 
     def _preprocessing(self, task: Task, data: Any) -> dict[str, Any] | str:
         """Return a Recipe's values, or why there are none."""
-        if any(getattr(part, "transform", None) is None for part in parts_of(_dataset_in(data))):
+        if any(getattr(part, "transform", None) is None for part in parts_of(dataset_in(data))):
             return "not recorded: the dataset has no transform"  # so it may not be images at all
         try:
             return _recipe_of(task, data).to_dict()
@@ -127,30 +127,6 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _dataset_in(data: Any) -> Any:
-    loader = find_loader(data)
-    return data if loader is None else loader.dataset
-
-
-def _classes_of(task: Task, dataset: Any, result: Result) -> list[str] | None:
-    """Return the dataset's class names, if they are shown to be those of the model's outputs."""
-    classes = describe(dataset).classes
-    is_renumbered = any(getattr(part, "target_transform", None) for part in parts_of(dataset))
-    if classes is None or len(classes) != result.num_classes or is_renumbered:
-        return None
-    if not task.keeps_order and not _has_listed_labels(result, dataset):
-        return None
-    return [", ".join(name) if isinstance(name, tuple) else str(name) for name in classes]
-
-
-def _has_listed_labels(result: Result, dataset: Any) -> bool:
-    """Whether the labels that were scored are shown to be the dataset's, and not renumbered."""
-    listed = listed_labels(dataset)
-    if listed is None or not result.has_samples or (result.samples.index < 0).any():
-        return False
-    return listed[result.samples.index.numpy()].tolist() == result.samples.target.tolist()
-
-
 class _NoRecipe(Exception):
     """Says why no Recipe gives the inputs that the model got."""
 
@@ -163,7 +139,7 @@ def _recipe_of(task: Task, data: Any) -> Recipe:
     is_stock_loader = is_plain_loader(data) or is_prepared(data)
     if loader is not None and not (is_stock_loader and loader.collate_fn is default_collate):
         raise _NoRecipe("the loader or its collate_fn may change the inputs")
-    recipes = set(map(_recipe_of_part, _known_parts(_dataset_in(data))))
+    recipes = set(map(_recipe_of_part, _known_parts(dataset_in(data))))
     if len(recipes) > 1:
         raise _NoRecipe("the dataset's parts have different transforms")
     return recipes.pop()

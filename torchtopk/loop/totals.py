@@ -8,44 +8,59 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..datasets import DatasetInfo, LabelSets, label_of
+from ..datasets import DatasetInfo, LabelSets, class_labels, describe, label_of, parts_of
+from ..loader_kinds import dataset_in
 from ..processes import rank, world_size
 from ..scoring.criterion import LossSums
 from ..scoring.result import Result
 from ..scoring.rows import Column, Rows
-from ..scoring.samples import Counts, Samples
+from ..scoring.samples import Count, Counts, Samples
 from ..scoring.scorer import Kept, Scorer
 from ..scoring.statistics import relabel
-from ..scoring.sums import ClassSums
-from .batches import Batch, Coverage, Numbers, class_indices, is_reordered
+from ..scoring.sums import ClassSums, Unranked
+from .batches import Batch, Coverage, Numbers, class_indices, is_reordered, length_of, samples_in
+from .data.source import Source, Timing
+from .metric_feed import MetricFeed
 from .model.task import Scored, Task
+
+Ranking = Rows | ClassSums | Unranked
 
 
 class Totals(Generic[Kept]):
-    """The ranking and the criterion of the batches so far, for a pass or for `track`."""
+    """The ranking, the metrics and the criterion of the batches so far, for a pass or for `track`."""
 
-    def __init__(self, task: Task, scorer: Scorer[Kept]) -> None:
+    def __init__(self, task: Task, scorer: Scorer[Kept], metrics: MetricFeed | None = None) -> None:
         self._task = task
         self._scorer = scorer
+        self._unranked = None if task.scoring.is_ranked else Unranked(task.scoring)  # takes the scorer's place
+        self._metrics = metrics if task.metrics else None
         self.loss = LossSums()
 
     def add(self, scored: Scored, known_loss: LossSums | None = None) -> None:
         """Add a batch. With `known_loss`, the criterion is not called."""
-        rows, classes = self._scorer.update(scored.rows, scored.labels)
-        criterion = self._task.criterion
-        if not rows.shape[0]:
+        if self._unranked is None:
+            rows, classes = self._scorer.update(scored.rows, scored.labels)
+            count, width = rows.shape[0], max(2, rows.shape[1])
+        else:
+            count, width = samples_in(scored.outputs.targets, scored.outputs.given), 0
+            self._unranked.rows += count
+        if not count:
             return
+        if self._metrics is not None:
+            self._metrics.add(scored, width)
+
+        criterion = self._task.criterion
         if known_loss is not None:
             self.loss = self.loss.plus(known_loss)
-        elif scored.own_loss is not None:
-            self.loss = self.loss.plus(scored.own_loss())
+        elif scored.batch_loss is not None:
+            self.loss = self.loss.plus(scored.batch_loss())
         elif criterion.function is not None:
             ignore_index = self._task.scoring.ignore_index
             self.loss = self.loss.plus(criterion.exact_sums(rows, scored.labels, classes, ignore_index))
 
-    def fetched(self) -> tuple[Kept, LossSums]:
-        """Return both totals, on the CPU."""
-        return self._scorer.totals(), self.loss.fetched()
+    def ranking(self) -> Kept | Unranked:
+        """Return the totals of the ranking, on the CPU."""
+        return self._unranked or self._scorer.totals()
 
 
 class Trace:
@@ -54,9 +69,9 @@ class Trace:
     A forward of the user's may reorder a batch. To notice that, the loaded labels are compared with the scored ones.
     """
 
-    def __init__(self, task: Task, keeps_samples: bool) -> None:
-        self._needs_evidence = not task.keeps_order
-        self._is_lost = not keeps_samples
+    def __init__(self, task: Task, is_needed: bool) -> None:
+        self._needs_evidence = not task.keeps_order and task.scoring.is_ranked
+        self._is_lost = not is_needed
         self._index = Column()
         self._labels = Column()
         self._sizes: list[int] = []  # of the batches whose labels were noted
@@ -73,21 +88,24 @@ class Trace:
                     self._note(label_of(batch.data) if batch.labels is None else batch.labels)
             yield batch.data
 
-    def index(self, rows: Rows | ClassSums) -> Numbers | None:
-        """Return the place of each row, or None if that cannot be told, as where a sample gives a row a token."""
-        index = self._index.array()
-        if self._is_lost or not isinstance(rows, Rows) or not rows.rows or len(index) != rows.rows:
-            return None
+    def places(self) -> Numbers | None:
+        """Return the dataset index of each sample that was loaded, or None if one is not known."""
+        return None if self._is_lost else self._index.array()
+
+    def has_place_of_each(self, rows: Ranking) -> bool:
+        """Whether `places` is also the index of each row. It is not where a sample gives a row for each token."""
+        if self._is_lost or not isinstance(rows, Rows) or not rows.rows or len(self._index.array()) != rows.rows:
+            return False
         self._fetch_labels()
         labels = self._labels.array()
         is_scored = labels != rows.scoring.ignore_index
         before, after = labels[is_scored], rows.scores().target.numpy()
         if not is_reordered(before, after):
-            return index
+            return True
         # Rows can move only within their batch. Where labels went from one to another, classes were renumbered.
         batch_ends = np.cumsum(is_scored)[np.cumsum(self._sizes) - 1]
         batches = zip(np.split(before, batch_ends), np.split(after, batch_ends), strict=True)
-        return None if all(np.array_equal(np.sort(given), np.sort(scored)) for given, scored in batches) else index
+        return not all(np.array_equal(np.sort(given), np.sort(scored)) for given, scored in batches)
 
     def _note(self, labels: Any) -> None:
         if isinstance(labels, Tensor) and not labels.is_cpu and labels.ndim == 1:
@@ -109,24 +127,34 @@ class Trace:
 class Outcome:
     """What a pass found, on one rank or on all."""
 
-    ranking: Rows | ClassSums
+    ranking: Ranking
     loss: LossSums
-    index: Numbers | None  # of each row, where it could be traced
+    places: Numbers | None  # in the dataset, of each sample that was loaded
+    is_traced: bool  # each row is the sample at that place
     size: int | None  # of the dataset. None for a stream, where a row that was not traced has its position for an index
     info: DatasetInfo
     coverage: Coverage
     is_fast: bool
-    is_merged: bool = False
+    ranks: tuple[int, ...] = ()  # whose samples it holds, in order, once they are merged
 
 
-def to_result(outcome: Outcome, task: Task) -> Result:
+def outcome_of(totals: Totals[Any], trace: Trace, source: Source, info: DatasetInfo, is_fast: bool) -> Outcome:
+    ranking = totals.ranking()
+    is_traced = trace.has_place_of_each(ranking)
+    size = length_of(source.dataset)
+    return Outcome(ranking, totals.loss.fetched(), trace.places(), is_traced, size, info, source.coverage(), is_fast)
+
+
+def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float], timing: Timing) -> Result:
+    """Build the Result. `figures` are those of the user's metrics."""
     kept, num_classes, kind, ignored = outcome.ranking.summary(_index_of(outcome))
+    classes = _class_names(outcome, task, dataset_in(data), kept, num_classes)
     label_sets = _label_sets_for(kept, outcome.info)
     if isinstance(kept, Samples) and label_sets is not None:
         relabelled = relabel(kept, label_sets, num_classes)
         ignored += len(kept) - len(relabelled)
         kept = relabelled
-    if isinstance(kept, Samples) and outcome.is_merged:
+    if isinstance(kept, Samples) and outcome.ranks:
         kept = kept.take(kept.index.argsort(stable=True))
     return Result(
         kept,
@@ -137,10 +165,14 @@ def to_result(outcome: Outcome, task: Task) -> Result:
         left_out=outcome.coverage.left_out + outcome.info.left_out,
         repeated=outcome.coverage.repeated,
         criterion=outcome.loss.value(task.criterion.is_sum),
-        rank=rank() if world_size() > 1 and not outcome.is_merged else None,
+        rank=rank() if world_size() > 1 and not outcome.ranks else None,
         label_sets=label_sets is not None,
         fast=outcome.is_fast,
         paths=outcome.info.paths,
+        classes=classes,
+        seconds=timing.seconds,
+        loading_seconds=timing.loading_seconds,
+        _own_figures=figures,
         _restricted_to=task.ranked_classes,
         _subset=outcome.info.subset,
         _size=outcome.size,
@@ -148,16 +180,37 @@ def to_result(outcome: Outcome, task: Task) -> Result:
 
 
 def _index_of(outcome: Outcome) -> Tensor | None:
-    if outcome.index is not None:
-        return torch.from_numpy(outcome.index)
+    if outcome.is_traced:
+        return torch.from_numpy(outcome.places)
     if outcome.size is None or not isinstance(outcome.ranking, Rows):
         return None
     return torch.full((outcome.ranking.rows,), -1, device="cpu")
 
 
-def _label_sets_for(kept: Samples | Counts, info: DatasetInfo) -> LabelSets | None:
+def _class_names(outcome: Outcome, task: Task, dataset: Any, kept: Any, num_classes: int) -> list[str] | None:
+    """Return the dataset's class names, if they are shown to be those of the model's outputs."""
+    classes = describe(dataset).classes if outcome.size is None else outcome.info.classes
+    if not classes or len(classes) != num_classes:
+        return None
+    if any(getattr(part, "target_transform", None) for part in parts_of(dataset)):
+        return None
+    if not task.keeps_order and not _has_listed_labels(kept, dataset):
+        return None
+    return [", ".join(name) if isinstance(name, tuple) else str(name) for name in classes]
+
+
+def _has_listed_labels(kept: Any, dataset: Any) -> bool:
+    """Whether the labels that were scored are shown to be the dataset's, and not renumbered."""
+    listed = class_labels(dataset)
+    if listed is None or not isinstance(kept, Samples):
+        return False
+    index = kept.index.numpy()
+    return index.min() >= 0 and index.max() < len(listed) and np.array_equal(listed[index], kept.target.numpy())
+
+
+def _label_sets_for(kept: Samples | Counts | Count, info: DatasetInfo) -> LabelSets | None:
     """Return the dataset's sets of acceptable labels, unless a forward has scored other labels than the dataset's."""
-    if info.label_sets is None:
+    if info.label_sets is None or isinstance(kept, Count):
         return None
     if not isinstance(kept, Samples):
         raise ValueError("the dataset has sets of acceptable labels, which need each sample; leave out samples=False")

@@ -12,10 +12,10 @@ from ..scoring.criterion import LossSums
 from ..scoring.scorer import Scorer
 from ..scoring.scores import KINDS
 from ..scoring.sums import PlainSums, Sums
-from .batches import map_leaves
+from .batches import map_leaves, samples_in
 from .distributed.collectives import Ranks
 from .model.isolation import isolated
-from .model.task import Layout, OutputReader, Task, batch_size_of, layout_of
+from .model.task import Layout, OutputReader, Task, device_of_outputs, layout_of
 from .totals import Totals
 
 State = dict[str, Any]
@@ -30,32 +30,34 @@ class Tracker:
         self.restart()
 
     def restart(self) -> None:
-        self._totals = Totals(self._task, Scorer(PlainSums(self._task.scoring)))
+        self._scorer = Scorer(PlainSums(self._task.scoring))
+        self._totals = Totals(self._task, self._scorer)
 
     def add(self, outputs: Any, targets: Any, loss: Any = None) -> None:
         criterion = self._task.criterion
-        if criterion.is_own and loss is None:  # it may write to the outputs, which training still needs
+        if criterion.may_read_model and loss is None:  # it may write to the outputs, which training still needs
             outputs = map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, outputs)
         scored = self._reader.read(outputs, targets, self._layout_for(outputs, targets))
         if loss is not None:
-            self._totals.add(scored, LossSums.of_batch(loss, batch_size_of(targets), criterion.is_sum))
-        elif criterion.is_own:  # it may count what it sees, or draw random numbers
-            isolated(partial(self._totals.add, scored), criterion.modules, [], scored.rows.device)
+            self._totals.add(scored, LossSums.of_batch(loss, samples_in(targets, outputs), criterion.is_sum))
+        elif scored.batch_loss is not None:  # it may count what it sees, or draw random numbers
+            isolated(partial(self._totals.add, scored), criterion.modules, [], device_of_outputs(outputs))
         else:
             self._totals.add(scored)
 
     def figures(self, ranks: Ranks | None) -> dict[str, float | None]:
         """Return the figures, of all ranks together if `ranks` is given. Each is None if nothing was tracked."""
-        own = self._totals.fetched()
+        own = self._scorer.totals(), self._totals.loss.fetched()
         (sums, loss), *others = [own] if ranks is None else ranks.gather(own)
         for other_sums, other_loss in others:
             sums.merge(other_sums)
             loss = loss.plus(other_loss)
         has_criterion = self._task.criterion.function is not None or loss.weight
-        return sums.figures() | ({"criterion": loss.value(self._task.criterion.is_sum)} if has_criterion else {})
+        ranked = sums.figures() if self._task.scoring.is_ranked else {}
+        return ranked | ({"criterion": loss.value(self._task.criterion.is_sum)} if has_criterion else {})
 
     def state_dict(self) -> State:
-        ranking, loss = self._totals.fetched()
+        ranking, loss = self._scorer.totals(), self._totals.loss.fetched()
         return {name: values.tolist() for name, values in ranking.sums._asdict().items()} | {
             "criterion": loss._asdict()
         }
@@ -63,7 +65,8 @@ class Tracker:
     def load_state_dict(self, state: State) -> None:
         ranking = PlainSums(self._task.scoring)
         ranking.sums = Sums(*(torch.tensor(state[name], dtype=torch.float64, device="cpu") for name in Sums._fields))
-        self._totals = Totals(self._task, Scorer(ranking))
+        self._scorer = Scorer(ranking)
+        self._totals = Totals(self._task, self._scorer)
         self._totals.loss = LossSums(**state["criterion"])
 
     def _layout_for(self, outputs: Any, targets: Any) -> Layout:

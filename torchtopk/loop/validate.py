@@ -9,28 +9,31 @@ from torch import nn
 
 from ..datasets import DatasetInfo, describe
 from ..scoring.criterion import LossFunction
+from ..scoring.metrics import Metrics
 from ..scoring.result import Result
 from ..scoring.scorer import new_scorer
-from .batches import CPU, length_of
+from .batches import CPU
 from .data.cache import Cache
-from .data.source import check_data, open_source, reading, with_shortcuts
+from .data.source import Clock, check_data, open_source, reading, with_shortcuts
 from .distributed.collectives import Ranks
 from .distributed.shares import Share, merge_ranks, share_out, should_merge
+from .metric_feed import MetricFeed
 from .model.fast import speed_up
 from .model.isolation import isolated
 from .model.task import PassPlan, Step, Task, task_of
 from .model.wrappers import device_of, is_sharded
 from .options import Context, Distributed, Forward, Options, OutputKind
-from .totals import Outcome, Totals, Trace, to_result
+from .totals import Totals, Trace, outcome_of, to_result
 
 
 def validate(
     model: nn.Module,
     data: Any,
     *,
-    k: int | Iterable[int] = (1, 5, 10),
+    k: int | Iterable[int] | None = (1, 5, 10),
     forward: Forward | None = None,
     criterion: LossFunction | None = None,
+    metrics: Metrics | None = None,
     context: Context | None = None,
     outputs: OutputKind = "auto",
     ignore_index: int | None = -100,
@@ -55,12 +58,16 @@ def validate(
     Args:
         model: The model to score.
         data: A DataLoader, any iterable of batches, or a dataset.
-        k: One k or several. A sample is a top-k hit if its true class is among its k best.
+        k: One k or several. A sample is a top-k hit if its true class is among its k best. None leaves out the
+            ranking: there are only `criterion` and `metrics`, and outputs and targets may have any form.
         forward: A function `forward(model, batch)` that returns `(outputs, targets)`, for batches and outputs of
             other forms.
         criterion: Your loss function. It is called on each batch as training calls it, and `result.criterion` is the
             mean by batch size. torch's cross-entropy, NLL and BCE give their exact value on the whole set.
             `result.loss` stays the plain negative log-likelihood.
+        metrics: Your own metrics, by name. Each is an object with `update`, `compute` and `reset`, such as those of
+            torchmetrics and torcheval, or a function `f(outputs, targets)` of the whole set. A `MetricCollection` may
+            take the place of the dict. The figures join `result.metrics()`. See docs/metrics.md.
         context: A function that returns a context manager, such as `ema.average_parameters`. The pass runs inside it.
         outputs: What the model returns. "auto" works it out from the criterion or from all the rows. A model with
             one output a sample needs it stated, unless the criterion is a BCE loss.
@@ -68,7 +75,8 @@ def validate(
         device: Where batches go. The default is the model's device. The model is never moved.
         autocast: `torch.float16` or `torch.bfloat16`, to run the model under autocast.
         batch_size: The batch size for a dataset. None says that its items are batches already.
-        max_batches: Stop after this many batches, in each process.
+        max_batches: Score only this many batches, in each process. Of data with indices they hold a fair sample, which
+            is the same on each pass. Of a stream they are the first.
         samples: False keeps only sums, so memory does not grow with the samples and there is no limit on their
             number. Accuracy, loss, intervals and `per_class()` still work.
         distributed: Whether to merge the results of several processes. "auto" does so when the loader is divided
@@ -86,34 +94,36 @@ def run_pass(
 ) -> Result:
     """Score the data once. `finish` gets the result while the weights that were scored are still in the model."""
     check_data(data)
+    clock = Clock()
     device = device_for(task, options)
     ranks = ranks_for(task, data, options)
 
-    def work() -> Result:
-        source = open_source(data, options, ranks)
-        share = Share(source)
-        if ranks is not None:
-            ranks.adopt_buffers(task.model)
-            share = share_out(source, data, options.distributed, ranks)
+    def score() -> Result:
+        share = _own_share(task, data, options, ranks)
         source = with_shortcuts(share.source, cache, device if task.takes_device_batches else CPU)
-
         info = _describe(source.dataset, task)
         step = Step(task, device, options.autocast, info)
-        totals = Totals(task, new_scorer(task.scoring, options.samples))
-        trace = Trace(task, options.samples)
-        with reading(source, data, options) as batches:
-            plan = _plan(step, trace.following(share.watching(batches)), options, ranks)
+
+        metrics = MetricFeed(task, ranks, options.samples)
+        totals = Totals(task, new_scorer(task.scoring, options.samples), metrics)
+        trace = Trace(task, is_needed=options.samples or metrics.keeps_outputs)
+        with reading(source, data, options, clock) as loaded:
+            batches = trace.following(share.watching(loaded))  # both take notes, and change nothing
+            plan = _plan(step, batches, options, ranks)
             for batch in plan.batches:
                 totals.add(plan.step(batch))
 
-        ranking, loss = totals.fetched()
-        size = length_of(source.dataset)
-        outcome = Outcome(ranking, loss, trace.index(ranking), size, info, source.coverage(), plan.is_fast)
-        return to_result(outcome if ranks is None else merge_ranks(outcome, share, ranks), task)
+        outcome = outcome_of(totals, trace, source, info, plan.is_fast)
+        if ranks is not None:
+            outcome = merge_ranks(outcome, share, ranks)
+        measured = metrics.figures(outcome.places, outcome.ranks), clock.read()
+        figures, timing = measured if ranks is None else ranks.gather(measured)[0]  # so that all ranks decide alike
+        return to_result(outcome, task, data, figures, timing)
 
-    holders = [data, options.forward, options.criterion]
+    # `isolated` calls `score` in eval mode, and then puts back all that training could notice.
+    holders = [data, options.forward, options.criterion, options.metrics]
     with nullcontext() if ranks is None else ranks.failing_together():
-        return isolated(work, [task.model, *task.criterion.modules], holders, device, options.context, finish)
+        return isolated(score, [task.model, *task.criterion.modules], holders, device, options.context, finish)
 
 
 def device_for(task: Task, options: Options) -> torch.device | None:
@@ -123,6 +133,15 @@ def device_for(task: Task, options: Options) -> torch.device | None:
 def ranks_for(task: Task, data: Any, options: Options) -> Ranks | None:
     """Return the processes that share the pass, or None if this one validates alone."""
     return Ranks(device_for(task, options)) if should_merge(options.distributed, data) else None
+
+
+def _own_share(task: Task, data: Any, options: Options, ranks: Ranks | None) -> Share:
+    """Open the data, and settle which part of it this process scores."""
+    source = open_source(data, options, ranks, is_fair=task.uses_labels)
+    if ranks is None:
+        return Share(source)
+    ranks.adopt_buffers(task.model)
+    return share_out(source, data, options.distributed, ranks)
 
 
 def _describe(dataset: Any, task: Task) -> DatasetInfo:

@@ -1,7 +1,8 @@
 """Decides when to validate during training, and remembers how it went."""
 
 import operator
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
@@ -10,8 +11,10 @@ from torch import nn
 
 from ..datasets import describe
 from ..files import StrPath
+from ..processes import rank
 from ..scoring.criterion import LossFunction
 from ..scoring.inputs import positive
+from ..scoring.metrics import Metrics
 from ..scoring.result import Result
 from .data.cache import Cache, cache_for
 from .data.source import check_data
@@ -23,6 +26,7 @@ from .tracking import Tracker, tracked_in_flat_state
 from .validate import ranks_for, run_pass
 
 STATE_FORMAT = 3
+_NOTICEABLE = 0.05  # seconds of loading in a pass
 
 
 class Validator:
@@ -45,10 +49,13 @@ class Validator:
         model: The model that is being trained.
         data: The validation data, as for `validate`.
         every: The number of steps between passes. Only `step` needs it.
-        monitor: The figure that decides which pass is best: a key of `result.metrics()`, or a function of a
-            `Result`. Lower is better for "loss" and "criterion", and higher for all others.
+        monitor: The figure that decides which pass is best: a key of `result.metrics()`, "perplexity", or a function of
+            a `Result`. The default is "loss", or under `k=None` the criterion.
+        mode: Whether the lowest or the highest `monitor` is best. It is needed for one of your `metrics` that has no
+            `higher_is_better`. For a function of a `Result`, the default is "max".
         patience: `should_stop` becomes true after this many passes without an improvement.
         min_delta: For `patience`, an improvement counts only if it is larger than this.
+        warmup: The first this many passes do not count against `patience`.
         save_best: A file in which to save the best weights, with their class list, preprocessing and figures. A file
             of that name from another run is renamed first.
         cache: What to keep between passes. "auto" keeps up to 1 GiB of an image folder's pixels, and notices when
@@ -57,7 +64,8 @@ class Validator:
 
     Attributes:
         history (list[dict[str, Any]]): A dict for each pass, with `step`, `count`, the keys of `result.metrics()`,
-            `train_loss`, `train_top1` and so on, `best` (whether it was the best so far) and `overfitting`.
+            `train_loss`, `train_top1` and so on, `seconds`, `loading_seconds`, `best` (whether it was the best so far)
+            and `overfitting`.
         steps (int): The step count that `step` has reached.
     """
 
@@ -67,14 +75,17 @@ class Validator:
         data: Any,
         *,
         every: int | None = None,
-        monitor: str | Callable[[Result], float] = "loss",
+        monitor: str | Callable[[Result], float] | None = None,
+        mode: Literal["min", "max"] | None = None,
         patience: int | None = None,
         min_delta: float = 0,
+        warmup: int = 0,
         save_best: StrPath | None = None,
         cache: bool | int | Literal["auto"] | Cache = "auto",
-        k: int | Iterable[int] = (1, 5, 10),
+        k: int | Iterable[int] | None = (1, 5, 10),
         forward: Forward | None = None,
         criterion: LossFunction | None = None,
+        metrics: Metrics | None = None,
         context: Context | None = None,
         outputs: OutputKind = "auto",
         ignore_index: int | None = -100,
@@ -95,14 +106,16 @@ class Validator:
         self._model = model
         self.data = data
         self.every = None if every is None else positive("every", every)
-        self.monitor = monitor
         self.patience = None if patience is None else positive("patience", patience)
         self.min_delta = min_delta
+        self.warmup = 0 if warmup == 0 else positive("warmup", warmup)
         self.history: list[Row] = []
         self.steps = 0
-        self._monitor = Monitor(monitor)
         classes = describe(data).classes
-        self._monitor.check(self._task, samples, None if classes is None else len(classes))
+        may_have_two_classes = classes is None or len(classes) == 2 or not self._task.keeps_order
+        self._monitor = Monitor.of(monitor, mode, self._task, may_have_auroc=samples and may_have_two_classes)
+        self.monitor = self._monitor.measure
+        self._may_advise_cache = cache == "auto" and not isinstance(data, Iterator) and rank() == 0
         self._cache = cache_for(cache, data)
         self._tracker = Tracker(self._task)
         ranks = ranks_for(self._task, data, self._options)
@@ -183,8 +196,10 @@ class Validator:
 
     @property
     def should_stop(self) -> bool:
-        """True after `patience` passes without an improvement of more than `min_delta`."""
-        return self.patience is not None and self._monitor.count_stale(self.history, self.min_delta) >= self.patience
+        """True after `patience` passes without an improvement of more than `min_delta`, the `warmup` aside."""
+        if self.patience is None:
+            return False
+        return self._monitor.count_stale(self.history, self.min_delta, self.warmup) >= self.patience
 
     @property
     def overfitting(self) -> bool:
@@ -230,8 +245,9 @@ class Validator:
             )
         if (tuple(state["k"]), state["monitor"]) != (self._task.scoring.k, self._monitor.key):
             raise ValueError(
-                f"the state was saved with k={tuple(state['k'])} and monitor={state['monitor']!r}, but this "
-                f"Validator has k={self._task.scoring.k} and monitor={self._monitor.key!r}; create it with the same"
+                f"the state was saved with k={tuple(state['k']) or None} and monitor={state['monitor']!r}, but this "
+                f"Validator has k={self._task.scoring.k or None} and monitor={self._monitor.key!r}; "
+                "create it with the same"
             )
         self.steps = state["steps"]
         self.history = [dict(row) for row in state["history"]]
@@ -246,9 +262,27 @@ class Validator:
         ranks = ranks_for(self._task, self.data, self._options)
         row: Row = {"step": step, "count": result.count, **self._monitor.figures(result)}
         row |= {f"train_{name}": value for name, value in self._tracker.figures(ranks).items()}
+        row |= {"seconds": result.seconds, "loading_seconds": result.loading_seconds}
         row["best"] = self._monitor.improves(row, self.best)
         row["overfitting"] = is_overfitting([*self.history, row])
         if self._saver is not None:
             self._saver.save_if_best(self._task, self.data, result, row, self.best)
         self.history.append(row)  # only now, so that `best` is never a pass whose saving failed
         self._tracker.restart()
+        self._advise_cache()
+
+    def _advise_cache(self) -> None:
+        """Say once that a cache would help, when two passes in a row have been mostly loading.
+
+        The first pass alone is no evidence: it starts the workers, and decodes the images that are then kept.
+        """
+        waits = [(row.get("loading_seconds", 0), row.get("seconds", 0)) for row in self.history[-2:]]
+        is_slow = len(waits) == 2 and all(loading > max(_NOTICEABLE, whole / 2) for loading, whole in waits)
+        if self._may_advise_cache and is_slow:
+            self._may_advise_cache = False
+            loading, whole = waits[-1]
+            print(
+                f"torchtopk: {loading / whole:.0%} of this pass's {whole:.1f} s went on loading. If the validation "
+                "data does not change, Validator(..., cache=True) keeps it in memory.",
+                file=sys.stderr,
+            )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +14,20 @@ from .samples import Samples
 class Curve:
     """For each distinct score, from the highest: how many samples of each class score at least that."""
 
-    thresholds: NDArray[np.float64]  # as log-odds
+    thresholds: NDArray[np.float64]  # as log-odds, where it is made by `of`
     positives: NDArray[np.int64]
     negatives: NDArray[np.int64]
 
     @staticmethod
     def of(samples: Samples) -> "Curve":
-        scores = samples.log_odds().numpy()
+        return Curve.over(samples.log_odds().numpy(), samples.target.numpy())
+
+    @staticmethod
+    def over(scores: NDArray[np.float64], is_positive: NDArray[Any]) -> "Curve":
         order = np.argsort(-scores)
         scores = scores[order]
         is_last_of_its_score = np.append(scores[1:] != scores[:-1], True)
-        positives = np.cumsum(samples.target.numpy()[order])[is_last_of_its_score]
+        positives = np.cumsum(is_positive[order])[is_last_of_its_score]
         seen = np.flatnonzero(is_last_of_its_score) + 1
         return Curve(scores[is_last_of_its_score], positives, seen - positives)
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .groups import dependence_of, find_groups, sign_flip_test
 from .result import Result
 from .statistics import Z95, binomial_tail
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` returns: how result b differs from result a.
 
@@ -24,6 +26,8 @@ class Comparison:
     ([-0.38, 0.72], 1.0, False)
     >>> change.fixed, change.broken
     ((2,), ())
+    >>> torchtopk.compare(result, better, groups=[7, 7, 9, 9]).groups
+    2
 
     Attributes:
         k: The k that was compared.
@@ -32,10 +36,11 @@ class Comparison:
         b: The top-k accuracy of b.
         difference: The accuracy of b minus that of a.
         interval: The 95% confidence interval of the difference.
-        p_value: The p-value of the exact two-sided McNemar test.
+        p_value: The p-value of the exact two-sided McNemar test or, with groups, of the same test on whole groups.
         trivial: Whether k covers every ranked class of either model.
         fixed: The samples that are wrong in a and right in b, by a's `samples.index`.
         broken: The samples that are right in a and wrong in b, likewise.
+        groups: How many groups the samples are in, or None if they were taken to be independent.
     """
 
     k: int
@@ -44,10 +49,14 @@ class Comparison:
     b: float
     difference: float  # b - a
     interval: tuple[float, float]  # 95%, of the difference
-    p_value: float  # exact two-sided McNemar test
+    p_value: float
     trivial: bool
-    fixed: tuple[int, ...] = field(repr=False)  # wrong in a, right in b
-    broken: tuple[int, ...] = field(repr=False)  # right in a, wrong in b
+    fixed: tuple[int, ...]  # wrong in a, right in b
+    broken: tuple[int, ...]  # right in a, wrong in b
+    groups: int | None = None
+
+    def __repr__(self) -> str:
+        return str(self)
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -56,15 +65,17 @@ class Comparison:
         else:
             verdict = "This difference could be noise"
         p = f"= {self.p_value:.2g}" if self.p_value >= 1e-4 else "< 0.0001"
+        samples = f"{self.count:,} samples" + (f" in {self.groups:,} groups" if self.groups else "")
+        test = "exact test by group," if self.groups else "exact McNemar"
         return (
-            f"top-{self.k}{' (trivial)' * self.trivial} on {self.count:,} samples: A {self.a:.2%}, B {self.b:.2%}\n"
+            f"top-{self.k}{' (trivial)' * self.trivial} on {samples}: A {self.a:.2%}, B {self.b:.2%}\n"
             f"B - A: {100 * self.difference:+.2f} points (95% interval {100 * low:+.2f} to {100 * high:+.2f})\n"
             f"B fixes {len(self.fixed):,} of A's mistakes and makes {len(self.broken):,} new ones.\n"
-            f"{verdict} (exact McNemar p {p})."
+            f"{verdict} ({test} p {p})."
         )
 
 
-def compare(a: Result, b: Result, k: int = 1) -> Comparison:
+def compare(a: Result, b: Result, k: int = 1, *, groups: Any = None) -> Comparison:
     """Compare two results on the same samples, and test whether their difference in accuracy could be noise.
 
     >>> better = torchtopk.validate(model, [(torch.eye(3)[labels], labels)])
@@ -81,7 +92,14 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
         a: The result to compare against.
         b: The other result.
         k: Which top-k accuracy to compare.
+        groups: `groups[i]` is the patient, video or author of item i of a's dataset. Without it the samples are taken
+            to be independent, and where they are not, noise often passes for a difference.
     """
+    for result in (a, b):
+        if not isinstance(result, Result):
+            raise TypeError(
+                f"expected two Results, got a {type(result).__name__}; get each from validate or read_predictions"
+            )
     by_path = _has_own_paths(a) and _has_own_paths(b)
     if not by_path and None not in (a._subset, b._subset) and a._subset != b._subset:
         raise ValueError("the results come from different data: they are of different subsets of a dataset")
@@ -101,17 +119,25 @@ def compare(a: Result, b: Result, k: int = 1) -> Comparison:
         )
     hit_a, hit_b, index = a.hits(k)[rows_a], b.hits(k)[rows_b], a.samples.index[rows_a]
     fixed, broken = tuple(index[hit_b & ~hit_a].tolist()), tuple(index[hit_a & ~hit_b].tolist())
+    interval, p_value = _paired_interval(len(fixed), len(broken), a.count), _mcnemar(len(fixed), len(broken))
+    found = None if groups is None else find_groups(index, groups, a._size)
+    if found is not None:
+        changes = hit_b.numpy().astype(np.int64) - hit_a.numpy()
+        effect, quantile = dependence_of(changes, found.of_row)
+        interval = _paired_interval(len(fixed) / effect, len(broken) / effect, a.count / effect, quantile)
+        p_value = sign_flip_test(changes, found.of_row)
     return Comparison(
         k=k,
         count=a.count,
         a=int(hit_a.sum()) / a.count,
         b=int(hit_b.sum()) / a.count,
         difference=(len(fixed) - len(broken)) / a.count,
-        interval=_paired_interval(len(fixed), len(broken), a.count),
-        p_value=_mcnemar(len(fixed), len(broken)),
+        interval=interval,
+        p_value=p_value,
         trivial=k >= min(a.ranked_classes, b.ranked_classes),
         fixed=fixed,
         broken=broken,
+        groups=None if found is None else len(found.keys),
     )
 
 
@@ -136,10 +162,10 @@ def _identities(result: Result, by_path: bool) -> tuple[NDArray[np.generic], tor
     return unique, torch.from_numpy(rows)
 
 
-def _paired_interval(fixed: int, broken: int, count: int) -> tuple[float, float]:
+def _paired_interval(fixed: float, broken: float, count: float, quantile: float = Z95) -> tuple[float, float]:
     """A Wald interval after adding one sample of each changed kind, which keeps it sound for small counts."""
     up, down = (fixed + 1) / (count + 2), (broken + 1) / (count + 2)
-    half = Z95 * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    half = quantile * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return max(-1.0, up - down - half), min(1.0, up - down + half)
 
 

@@ -30,11 +30,14 @@ class LossSums(NamedTuple):
     weight: Any = 0.0
 
     @staticmethod
-    def of_batch(loss: Any, size: int, is_sum: bool = False) -> "LossSums":
+    def of_batch(loss: Any, size: Any, is_sum: bool) -> "LossSums":
         """Weigh one batch's loss by the batch's size. A loss with a value for each sample is averaged first."""
         values = torch.as_tensor(loss).detach().flatten()
         mean = sum_in_float64(values) / len(values)
-        return LossSums(mean if is_sum else mean * size, float(size))
+        if isinstance(size, Tensor):
+            size = beside(size, mean)
+            mean = mean.masked_fill(size == 0, 0)  # NaN, where every label is ignored
+        return LossSums(mean if is_sum else mean * size, size * 1.0)
 
     def plus(self, other: "LossSums") -> "LossSums":
         return LossSums(self.total + other.total, self.weight + other.weight)
@@ -55,6 +58,7 @@ class Criterion:
 
     function: Any
     is_own: bool  # False for none at all, and for torch's cross-entropies, whose value on the whole set is computed
+    may_read_model: bool  # it is not one of torch's, so it may use a term that the forward has stored
     is_sum: bool
     output_kind: str | None  # the kind that a binary cross-entropy takes
     ignore_index: int | None
@@ -63,12 +67,14 @@ class Criterion:
     def of(function: LossFunction | None) -> "Criterion":
         loss: Any = next((kind() for stock, kind in _STOCK.items() if function is stock), function)
         is_stock = type(loss) in _STOCK.values() and loss.reduction != "none"
+        is_torchs = type(loss).__module__ == nn.MSELoss.__module__
         kinds = {nn.BCEWithLogitsLoss: "logits", nn.BCELoss: "probs"}
         ignore_index: Any = getattr(loss, "ignore_index", None)
         return Criterion(
             function=loss,
             is_own=loss is not None and not is_stock,
-            is_sum=is_stock and loss.reduction == "sum",
+            may_read_model=loss is not None and not is_torchs,
+            is_sum=is_torchs and getattr(loss, "reduction", None) == "sum",
             output_kind=next((kind for binary, kind in kinds.items() if isinstance(loss, binary)), None),
             ignore_index=int(ignore_index) if isinstance(ignore_index, Integral) else None,
         )
@@ -77,6 +83,18 @@ class Criterion:
     def modules(self) -> list[nn.Module]:
         """The criterion itself, if it is a module that a call may change."""
         return [self.function] if self.is_own and isinstance(self.function, nn.Module) else []
+
+    def batch_sums(self, loss: Any, targets: Any, size: int) -> LossSums:
+        """Weigh the value of a call on a batch of `size` samples. torch's cross-entropies say what they divided by."""
+        if self.is_own:
+            return LossSums.of_batch(loss, size, self.is_sum)
+        targets = as_tensor(targets, "labels")
+        if targets.is_floating_point():
+            return LossSums.of_batch(loss, targets.numel(), self.is_sum)
+        weights = targets != self.function.ignore_index
+        if (by_class := self.function.weight) is not None:
+            weights = beside(weights, by_class) * by_class[beside(targets, by_class).long().clamp(0, len(by_class) - 1)]
+        return LossSums.of_batch(loss, sum_in_float64(weights.flatten()), self.is_sum)
 
     def exact_sums(self, rows: Tensor, labels: Any, classes: Tensor, ignore_index: int) -> LossSums:
         """Add up one of torch's losses over the rows. `labels` are as they came, and `classes` the same as indices."""

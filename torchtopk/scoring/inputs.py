@@ -19,6 +19,13 @@ OWN_ROWS_HINT = (
 )
 
 
+_UNRANKED_HINT = "pass k=None, with a criterion or metrics"
+
+
+class LabelError(ValueError):
+    """Says that a label is not one class. Its cause is in the labels, so no advice on batching is added to it."""
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether Python can look at the values without waiting for a device."""
     return tensor.is_cpu
@@ -144,7 +151,8 @@ class Labels:
         if labels.is_floating_point():
             labels = labels.detach()
             whole = labels.isfinite() & (labels == labels.round())
-            self.require(whole, labels, "expected whole class indices as labels, got {:g}")
+            problem = f"expected whole class indices as labels, got {{:g}}. For regression, {_UNRANKED_HINT}"
+            self.require(whole, labels, problem)
         indices = labels if labels.dtype == torch.int64 else labels.long()
         if can_read(indices) and rows:
             low, high = torch.aminmax(indices)
@@ -163,7 +171,7 @@ class Labels:
     def check(self) -> None:
         for message, (found, value) in self._faults.items():
             if found.item():
-                raise ValueError(message.format(value.item()))
+                raise LabelError(message.format(value.item()))
 
     def _flatten(self, labels: Tensor, rows: int, width: int) -> Tensor:
         if labels.shape == (rows, 1) or (labels.ndim == 0 and rows == 1):
@@ -171,22 +179,26 @@ class Labels:
         if labels.shape != (rows, width):
             raise ValueError(
                 f"expected {rows} labels for outputs of shape {(rows, width)}, as class indices or one-hot rows, "
-                f"got labels of shape {tuple(labels.shape)}"
+                f"got labels of shape {tuple(labels.shape)}. For targets of another form, {_UNRANKED_HINT}"
             )
         hot = labels == 1
         self.require(
             (hot | (labels == 0)).flatten(),
             labels.flatten(),
-            "got the soft label {:g}; accuracy needs one true class a sample, so pass the labels from before mixing",
+            "got the soft label {:g}; accuracy needs one true class a sample, so pass the labels from before mixing. "
+            f"For regression, {_UNRANKED_HINT}",
         )
         ones = hot.sum(1)
-        self.require(ones == 1, ones, "expected one 1 in each row of one-hot labels, got a row with {}")
+        problem = (
+            f"expected one 1 in each row of one-hot labels, got a row with {{}}. For multi-label, {_UNRANKED_HINT}"
+        )
+        self.require(ones == 1, ones, problem)
         return hot.int().argmax(1)
 
     def require(self, good: Tensor, values: Tensor, message: str) -> None:
         if can_read(good):
             if not good.all():
-                raise ValueError(message.format(values[~good][0].item()))
+                raise LabelError(message.format(values[~good][0].item()))
         elif len(good):
             found, value = ~good.all(), values.gather(0, good.int().argmin(0, keepdim=True))
             before, earlier = self._faults.get(message, (found, value))

@@ -24,9 +24,9 @@ class ScorePicker:
     def __call__(self, outputs: Any, labels: Any = None) -> Tensor:
         if isinstance(outputs, Tensor):
             return outputs
-        if _is_plain_numbers(outputs):
+        if is_plain_numbers(outputs):
             return as_tensor(outputs, "outputs")
-        found = outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+        found = logits_in(outputs)
         if found is None and isinstance(outputs, list | tuple):
             found = self._first_of(outputs, labels)
         if not isinstance(found, Tensor):
@@ -69,10 +69,14 @@ class ScorePicker:
         return labels is not None and _count_classes(labels) > rival
 
 
-def _is_plain_numbers(outputs: Any) -> bool:
+def logits_in(outputs: Any) -> Any:
+    return outputs.get("logits") if isinstance(outputs, Mapping) else getattr(outputs, "logits", None)
+
+
+def is_plain_numbers(outputs: Any) -> bool:
     """Whether it is a NumPy array, or lists with no tensor in them."""
     if isinstance(outputs, list | tuple):
-        return all(map(_is_plain_numbers, outputs))
+        return all(map(is_plain_numbers, outputs))
     return isinstance(outputs, np.ndarray | np.number | int | float)
 
 

@@ -3,20 +3,24 @@
 import math
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from . import statistics, wording
+from . import statistics, thresholds, wording
 from .binary import Curve
-from .groups import rows_by_group
+from .groups import dependence_of, find_groups, rows_by_group
 from .inputs import positive
 from .mismatch import find_mismatch
-from .samples import Counts, Samples
+from .samples import Count, Counts, Samples
+from .table import Table
+from .thresholds import Threshold
 
 JSON_FORMAT = 1
+FOR_TWO_CLASSES = ("auroc", "average_precision")
+_NOT_RANKED = "this needs the classes to be ranked, but the pass had k=None; its figures are in result.metrics()"
 
 
 class Accuracy(dict[int, float]):
@@ -52,6 +56,8 @@ class Result:
     (0, 0, 0, 0)
     >>> result.criterion, result.rank, result.label_sets, result.fast, result.paths
     (None, None, False, False, None)
+    >>> result.classes, 0 <= result.loading_seconds <= result.seconds
+    (None, True)
     >>> result.has_samples, result.samples.target
     (True, tensor([0, 1, 1, 2]))
     >>> binary = torchtopk.validate(model, [(scores[:3, :2], labels[:3])])
@@ -61,13 +67,13 @@ class Result:
     `validate`, `Validator`, `Tally` and `read_predictions` return one. It is immutable, on the CPU and picklable. It
     prints as one line, and shows as a table in a notebook.
 
-    Its tables are lists of dicts, which `pandas.DataFrame` takes as they are, and the classes in them are indices. See
-    docs/numbers.md for how each figure is defined.
+    Its tables are lists of dicts, which print in columns and go into `pandas.DataFrame` as they are. Under `k=None` it
+    has only `criterion`, `metrics()`, the counts and the times. See docs/numbers.md for how each figure is defined.
 
     Attributes:
-        k: The values of k that were asked for.
-        num_classes: How many classes the model has.
-        outputs: What the outputs were taken to be: "logits", "log_probs" or "probs".
+        k: The values of k that were asked for. Empty under `k=None`.
+        num_classes: How many classes the model has. 0 under `k=None`.
+        outputs: What the outputs were taken to be: "logits", "log_probs" or "probs". None under `k=None`.
         ignored: How many samples were not scored because their label is `ignore_index` or their label set is empty.
         left_out: How many samples were dropped by `drop_last` or `max_batches`, or were not in the label file.
         repeated: How many samples were scored again, as under a `WeightedRandomSampler`.
@@ -77,12 +83,15 @@ class Result:
         fast: Whether the optimised copy of `fast=True` did the work.
         paths: The files' paths, looked up by `samples.index`, if the dataset lists them. Those of an `ImageSet` are
             relative to its root.
+        classes: The dataset's class names, if it lists one for each output. Tables, plots and files use them.
+        seconds: How long the pass took, or None for a result that no pass made. Ranks that merge all have rank 0's.
+        loading_seconds: The part of that time that was spent waiting for batches.
     """
 
-    _kept: Samples | Counts  # the second under samples=False
+    _kept: Samples | Counts | Count  # the second under samples=False, and the third under k=None
     k: tuple[int, ...]
     num_classes: int
-    outputs: str  # "logits", "log_probs" or "probs"
+    outputs: str | None  # "logits", "log_probs" or "probs"
     ignored: int = 0  # samples whose label is ignore_index
     left_out: int = 0  # samples that drop_last or max_batches kept from the model
     repeated: int = 0  # samples that were scored again, as under a WeightedRandomSampler
@@ -92,6 +101,10 @@ class Result:
     _restricted_to: int | None = None  # how many classes a Restricted model ranks
     fast: bool = False  # whether the quicker copy of fast=True did the work
     paths: Sequence[str] | Mapping[int, str] | None = None  # by samples.index, for a dataset that lists them
+    classes: Sequence[str] | None = None
+    seconds: float | None = None
+    loading_seconds: float | None = None
+    _own_figures: Mapping[str, float] = field(default_factory=dict)  # those of the pass's `metrics`
     _subset: int | None = None  # a hash of the indices of the Subset that was scored
     _size: int | None = None  # the length of the dataset; None for a stream
 
@@ -103,6 +116,8 @@ class Result:
     @property
     def samples(self) -> Samples:
         """Each sample's index, true class, loss and best classes. It raises an error after `samples=False`."""
+        if isinstance(self._kept, Count):
+            raise ValueError(_NOT_RANKED)
         if isinstance(self._kept, Counts):
             raise ValueError("this needs each sample's row, but the pass kept sums alone; leave out samples=False")
         return self._kept
@@ -111,21 +126,31 @@ class Result:
     def _counts(self) -> Counts:
         if isinstance(self._kept, Counts):
             return self._kept
-        is_small = len(self._kept) < self.num_classes  # as a part of `by` is: its counts would outweigh its rows
-        return Counts.of(self._kept, self.k, self.num_classes) if is_small else self._remembered_counts
+        is_small = len(self.samples) < self.num_classes  # as a part of `by` is: its counts would outweigh its rows
+        return Counts.of(self.samples, self.k, self.num_classes) if is_small else self._remembered_counts
 
     @cached_property
     def _remembered_counts(self) -> Counts:
         return Counts.of(self.samples, self.k, self.num_classes)
 
+    def _require_ranking(self) -> None:
+        if not self.k:
+            raise ValueError(_NOT_RANKED)
+
+    def _name_of(self, index: int) -> str:
+        return str(index) if self.classes is None else self.classes[index]
+
     @cached_property
     def count(self) -> int:
         """How many samples were scored."""
+        if isinstance(self._kept, Count):
+            return self._kept.samples
         return len(self.samples) if self.has_samples else int(self._counts.support.sum())
 
     @cached_property
     def accuracy(self) -> Mapping[int, float]:
         """Top-k accuracy as a fraction, for each k that was asked for: `accuracy[5]`."""
+        self._require_ranking()
         return Accuracy({k: self.accuracy_at(k) for k in self.k})
 
     @property
@@ -145,7 +170,7 @@ class Result:
 
     @property
     def macro_f1(self) -> float:
-        """The mean of F1 over the classes that have samples."""
+        """The mean of F1 over the classes that have samples or were predicted."""
         return self._counts.macro_f1()
 
     @property
@@ -155,11 +180,12 @@ class Result:
 
     @property
     def average_precision(self) -> float:
-        """The area under the precision-recall curve, in steps. Like `auroc`, it is for two classes."""
+        """The area under the precision-recall curve of class 1, in steps. Like `auroc`, it is for two classes."""
         return self._curve.average_precision()
 
     @cached_property
     def _curve(self) -> Curve:
+        self._require_ranking()
         if self.num_classes != 2:
             raise ValueError(f"AUROC and average precision are for two classes, but there are {self.num_classes:,}")
         return Curve.of(self.samples)
@@ -247,7 +273,7 @@ class Result:
             raise ValueError(f"top-{k} is unknown: this result keeps each sample's {self.k[-1]} best classes")
         return self.samples.hits(k)
 
-    def interval(self, k: int = 1) -> tuple[float, float]:
+    def interval(self, k: int = 1, *, groups: Any = None) -> tuple[float, float]:
         """Return the 95% Wilson confidence interval of top-k accuracy, as `(low, high)`.
 
         >>> [round(end, 2) for end in result.interval(1)]
@@ -255,8 +281,58 @@ class Result:
 
         Args:
             k: As for `count_hits`.
+            groups: `groups[i]` is the patient, video or author of dataset item i. Without it the samples are taken to
+                be independent, and where they are not, the interval is too narrow.
         """
-        return statistics.wilson(self.count_hits(k), self.count)
+        if groups is None:
+            return statistics.wilson(self.count_hits(k), self.count)
+        found = find_groups(self.samples.index, groups, self._size)
+        effect, quantile = dependence_of(self.hits(k).numpy(), found.of_row)
+        return statistics.wilson(self.count_hits(k) / effect, self.count / effect, quantile)
+
+    def threshold(
+        self,
+        *,
+        positive: int | str | None = None,
+        recall: float | None = None,
+        precision: float | None = None,
+        accuracy: float | None = None,
+    ) -> Threshold:
+        """Find the threshold at which a recall, a precision or an accuracy is reached. Give one of the three.
+
+        >>> result.threshold(accuracy=0.99)
+        confidence >= 0.8438: accuracy 100.00% (3 of 3), coverage 75.00%
+
+        A target that no threshold reaches is an error. The threshold is fitted to these samples, so on new ones expect
+        a little less than the target.
+
+        Args:
+            positive: For `recall` and `precision`: which of the two classes is to be found, by index or by name. The
+                threshold is on its probability.
+            recall: Take the highest threshold that flags at least this share of that class.
+            precision: Take the lowest threshold at which at least this share of the flagged samples are of that class.
+            accuracy: For a model that may decline to answer: take the lowest threshold on its confidence at which at
+                least this share of its answers are right.
+        """
+        measure, target = thresholds.check_target({"recall": recall, "precision": precision, "accuracy": accuracy})
+        samples = self.samples
+        if measure == "accuracy":
+            if positive is not None:
+                raise ValueError("positive goes with recall or precision; accuracy is over all classes")
+            return thresholds.for_confidence(samples, target)
+        if self.num_classes != 2:
+            raise ValueError(f"a threshold by {measure} is for two classes, but there are {self.num_classes:,}")
+        index = self._positive_class(positive)
+        return thresholds.for_class(samples, index, self._name_of(index), measure, target)
+
+    def _positive_class(self, positive: Any) -> int:
+        names = list(self.classes or ())
+        if positive in (0, 1):
+            return int(positive)
+        if names.count(positive) == 1:
+            return names.index(positive)
+        choices = " or ".join(f"positive={choice!r}" for choice in names or (0, 1))
+        raise ValueError(f"expected the class that is to be found, as {choices}, got {positive!r}")
 
     def per_class(self) -> statistics.PerClass:
         """Return a row for each class: its number of samples (`support`), top-k accuracy, precision, recall and F1.
@@ -267,23 +343,39 @@ class Result:
         >>> round(table.mean["f1"], 2)
         0.78
 
-        The table's `mean` holds each figure's mean over the classes that have samples. The other classes have None for
-        their figures.
+        With `classes`, each row also has the class's `name`. The table's `mean` holds each figure's mean over the
+        classes that have samples. The other classes have None for their figures.
         """
-        return statistics.per_class(self._counts, self.k)
+        return statistics.per_class(self._counts, self.k, self.classes)
 
-    def confusions(self, most: int | None = None) -> list[dict[str, Any]]:
+    def per_sample(self) -> Table:
+        """Return a row for each sample: its true and predicted class, the latter's probability, its loss and its hits.
+
+        >>> result.per_sample()
+        index  true  predicted  probability    loss   top1  top2
+            0     0          0       0.8438  0.1698   True  True
+            1     1          1       0.8438  0.1698   True  True
+            2     1          0       0.6652  1.4076  False  True
+            3     2          2       0.8438  0.1698   True  True
+
+        With `paths`, each row also has a `path`. With `classes`, it has `true_name` and `predicted_name`.
+        """
+        return statistics.per_sample(self.samples, self.k, self.classes, self.paths)
+
+    def confusions(self, most: int | None = None) -> Table:
         """Return a row for each pair of a true and a wrongly predicted class, commonest first.
 
         >>> result.confusions()
-        [{'true': 1, 'predicted': 0, 'count': 1, 'share': 0.5}]
+        true  predicted  count   share
+           1          0      1  0.5000
 
-        `share` is the fraction of the true class's samples that got this prediction.
+        `share` is the fraction of the true class's samples that got this prediction. With `classes`, each row also has
+        `true_name` and `predicted_name`.
 
         Args:
             most: The most rows to return. The default is all.
         """
-        return statistics.confusions(self.samples, self.num_classes, most)
+        return statistics.confusions(self.samples, self.num_classes, most, self.classes)
 
     def calibration(self, bins: int = 15) -> statistics.Calibration:
         """Return a row for each bin of top-1 confidence, with the accuracy of the samples in it.
@@ -323,13 +415,15 @@ class Result:
         >>> {group: part.accuracy[1] for group, part in parts.items()}
         {'day': 1.0, 'night': 0.5}
 
+        The parts have no `criterion`, and none of your own metrics.
+
         Args:
             groups: `groups[i]` is the group of dataset item i.
         """
         traced = self.samples.index
-        of_part = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None}
+        of_part: dict[str, Any] = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None, "_own_figures": {}}
         parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self._size).items()}
-        return {key: replace(self, _kept=samples, **of_part) for key, samples in parts.items()}  # type: ignore[arg-type]
+        return {key: replace(self, _kept=samples, **of_part) for key, samples in parts.items()}
 
     def metrics(self, prefix: str = "") -> dict[str, float]:
         """Return the figures as a flat dict, for a logger.
@@ -338,22 +432,26 @@ class Result:
         ['val/loss', 'val/top1', 'val/top2', 'val/balanced_accuracy', 'val/macro_f1']
 
         With two classes it also has `auroc` and `average_precision`, unless `samples=False`. With a criterion it has
-        `criterion`.
+        `criterion`. The figures of your own `metrics` come last.
 
         Args:
             prefix: Text to put before each key.
         """
-        figures = {"loss": self.loss} | {f"top{k}": value for k, value in self.accuracy.items()} | self._measures()
-        return {f"{prefix}{name}": value for name, value in figures.items()}
+        ranked = {"loss": self.loss} | {f"top{k}": self.accuracy[k] for k in self.k} if self.k else {}
+        return {f"{prefix}{name}": value for name, value in (ranked | self._measures()).items()}
 
     def _measures(self) -> dict[str, float]:
         """Return the figures that this result has beside top-k accuracy and loss."""
-        found = {"balanced_accuracy": self.balanced_accuracy, "macro_f1": self.macro_f1}
-        if self.num_classes == 2 and self.has_samples:
+        found = {"balanced_accuracy": self.balanced_accuracy, "macro_f1": self.macro_f1} if self.k else {}
+        if self._has_auroc:
             found |= {"auroc": self.auroc, "average_precision": self.average_precision}
         if self.criterion is not None:
             found["criterion"] = self.criterion
-        return found
+        return found | dict(self._own_figures)
+
+    @property
+    def _has_auroc(self) -> bool:
+        return self.num_classes == 2 and self.has_samples
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures as strict JSON values, with None for any that is NaN or infinite.
@@ -363,17 +461,22 @@ class Result:
 
         See docs/formats.md for the keys.
         """
+        measures = {name: value if math.isfinite(value) else None for name, value in self._measures().items()}
+        coverage = {"left_out": self.left_out, "repeated": self.repeated, "rank": self.rank}
+        return {"format": JSON_FORMAT, "count": self.count} | self._ranking_as_dict() | measures | coverage
+
+    def _ranking_as_dict(self) -> dict[str, Any]:
+        if not self.k:
+            return {}
         return {
-            "format": JSON_FORMAT,
-            "count": self.count,
             "loss": self.loss if math.isfinite(self.loss) else None,
             "accuracy": {str(k): value for k, value in self.accuracy.items()},
             "interval": {str(k): list(self.interval(k)) for k in self.k},
             "trivial": list(self.trivial),
-            **{name: value if math.isfinite(value) else None for name, value in self._measures().items()},
             "baseline": self.baseline,
             "mismatch": [list(pair) for pair in self.mismatch()] if self.has_samples else [],
-            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
+            **{name: getattr(self, name) for name in ("num_classes", "outputs", "invalid", "ignored", "label_sets")},
+            **({"positive_class": self._name_of(1)} if self._has_auroc else {}),
         }
 
     def __str__(self) -> str:
@@ -384,6 +487,3 @@ class Result:
 
     def _repr_html_(self) -> str:
         return wording.notebook_table(self)
-
-
-_PLAIN_FIELDS = ("num_classes", "outputs", "invalid", "ignored", "left_out", "repeated", "rank", "label_sets")

@@ -109,8 +109,8 @@ class Counts:
         return float((self.hits[1][present] / self.support[present]).mean())
 
     def macro_f1(self) -> float:
-        present = self.support > 0
-        return float((2 * self.hits[1][present] / (self.support + self.predicted)[present]).mean())
+        mentions = self.support + self.predicted
+        return float((2 * self.hits[1][mentions > 0] / mentions[mentions > 0]).mean())
 
     @staticmethod
     def of(samples: Samples, ks: Iterable[int], width: int) -> "Counts":
@@ -126,10 +126,16 @@ class Counts:
         )
 
 
+class Count(NamedTuple):
+    """All that is known of the samples under k=None."""
+
+    samples: int
+
+
 class Summary(NamedTuple):
     """What scoring found, ready for a Result."""
 
-    kept: Samples | Counts  # the second under samples=False
+    kept: Samples | Counts | Count  # the second under samples=False, and the third under k=None
     num_classes: int
-    outputs: str
+    outputs: str | None
     ignored: int

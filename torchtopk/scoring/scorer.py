@@ -41,10 +41,11 @@ class Scorer(Generic[Kept]):
     def update(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """Add a batch, without waiting for a device. Return it as it was read: a row and a class for each sample."""
         rows = read_outputs(outputs, targets)
+        count, width = rows.shape[0], max(2, rows.shape[1])
+        common_width(self._width, width)
+        classes = self._labels.read(targets, count, width)
         scores = self._from_one_output(rows) if rows.shape[1] == 1 else rows
-        common_width(self._width, scores.shape[1])
-        classes = self._labels.read(targets, *scores.shape)
-        if scores.shape[0]:
+        if count:
             self._add(scores, classes)
         return rows, classes
 

@@ -12,16 +12,22 @@ from .scores import KINDS
 class Scoring:
     """Which k to count, what kind the outputs are said to be, and which label to leave out."""
 
-    k: tuple[int, ...]
+    k: tuple[int, ...]  # empty under k=None
     outputs: str
     ignore_index: int
 
     @staticmethod
-    def read(k: int | Iterable[int], outputs: str, ignore_index: int | None) -> "Scoring":
+    def read(k: int | Iterable[int] | None, outputs: str, ignore_index: int | None) -> "Scoring":
         if ignore_index is not None and not isinstance(ignore_index, Integral):
             raise ValueError(f"ignore_index must be a whole number or None, got {ignore_index!r}")
         check_kind(outputs)
-        return Scoring(read_ks(k), outputs, NO_LABEL if ignore_index is None else int(ignore_index))
+        return Scoring(
+            () if k is None else read_ks(k), outputs, NO_LABEL if ignore_index is None else int(ignore_index)
+        )
+
+    @property
+    def is_ranked(self) -> bool:
+        return bool(self.k)
 
     def kind(self, not_log_probs: bool, not_probs: bool, lowest_true: float = 0.0) -> str:
         """Return the kind of outputs: the one that was stated, or else the only one that no row rules out.

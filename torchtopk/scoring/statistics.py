@@ -1,4 +1,4 @@
-"""Statistics of one table of samples. A table is a list of dicts, which `pandas.DataFrame` takes as it is."""
+"""Statistics of one set of samples."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,26 +9,27 @@ import numpy as np
 import torch
 
 from .samples import Counts, Samples
+from .table import Table
 
 Z95 = 1.959963984540054  # the normal distribution's 97.5th percentile
 
 
-class PerClass(list[dict[str, Any]]):
+class PerClass(Table):
     """A row for each class. A class with no samples has None for every figure, and no part in `mean`."""
 
     mean: dict[str, float]
 
 
-class Calibration(list[dict[str, Any]]):
+class Calibration(Table):
     """A row for each bin. `error` is the mean over samples of their bin's |accuracy - confidence|."""
 
     error: float
 
 
-def wilson(hits: int, count: int) -> tuple[float, float]:
-    centre = hits + Z95**2 / 2
-    half = Z95 * math.sqrt(hits * (count - hits) / count + Z95**2 / 4)
-    scale = count + Z95**2
+def wilson(hits: float, count: float, quantile: float = Z95) -> tuple[float, float]:
+    centre = hits + quantile**2 / 2
+    half = quantile * math.sqrt(hits * (count - hits) / count + quantile**2 / 4)
+    scale = count + quantile**2
     return (centre - half) / scale if hits else 0.0, (centre + half) / scale if hits < count else 1.0
 
 
@@ -39,7 +40,7 @@ def binomial_tail(most: int, tosses: int) -> float:
     return math.exp(log_ways.logsumexp(0).item() - tosses * math.log(2))
 
 
-def per_class(counts: Counts, ks: Sequence[int]) -> PerClass:
+def per_class(counts: Counts, ks: Sequence[int], names: Sequence[str] | None) -> PerClass:
     support, predicted, hits = counts.support, counts.predicted, counts.hits
     columns = {f"top{k}": hits[k] / support.clip(min=1) for k in ks} | {
         "precision": hits[1] / predicted.clip(min=1),
@@ -49,24 +50,43 @@ def per_class(counts: Counts, ks: Sequence[int]) -> PerClass:
     undefined = dict.fromkeys(columns)
     rows = zip(support.tolist(), np.stack(list(columns.values()), 1).tolist(), strict=True)
     table = PerClass(
-        {"class": index, "support": count, **(dict(zip(columns, figures, strict=True)) if count else undefined)}
+        {"class": index, **_named("name", index, names), "support": count}
+        | (dict(zip(columns, figures, strict=True)) if count else undefined)
         for index, (count, figures) in enumerate(rows)
     )
     table.mean = {name: float(column[support > 0].mean()) for name, column in columns.items()}
     return table
 
 
-def confusions(samples: Samples, width: int, most: int | None) -> list[dict[str, Any]]:
+def confusions(samples: Samples, width: int, most: int | None, names: Sequence[str] | None) -> Table:
     target, guess = samples.target.numpy(), samples.classes[:, 0].numpy()
     wrong = (guess != target) & (guess >= 0)
     pairs, counts = np.unique(target[wrong] * width + guess[wrong], return_counts=True)
     order = np.argsort(-counts, kind="stable")[:most]
     true, predicted = np.divmod(pairs[order], width)
     share = counts[order] / np.bincount(target)[true]
-    return [
-        {"true": t, "predicted": p, "count": c, "share": s}
-        for t, p, c, s in zip(true.tolist(), predicted.tolist(), counts[order].tolist(), share.tolist(), strict=True)
-    ]
+    rows = zip(true.tolist(), predicted.tolist(), counts[order].tolist(), share.tolist(), strict=True)
+    return Table(_pair(label, guess, names) | {"count": count, "share": part} for label, guess, count, part in rows)
+
+
+def per_sample(samples: Samples, ks: Sequence[int], names: Sequence[str] | None, paths: Any) -> Table:
+    figures = {"probability": samples.probabilities[:, 0], "loss": samples.loss}
+    figures |= {f"top{k}": samples.hits(k) for k in ks}
+    columns = samples.index, samples.target, samples.classes[:, 0], *figures.values()
+    table = Table()
+    for index, label, guess, *values in zip(*(column.tolist() for column in columns), strict=True):
+        path = {} if paths is None else {"path": paths[index] if index >= 0 else None}
+        table.append({"index": index, **path, **_pair(label, guess, names), **dict(zip(figures, values, strict=True))})
+    return table
+
+
+def _pair(true: int, predicted: int, names: Sequence[str] | None) -> dict[str, Any]:
+    label = {"true": true, **_named("true_name", true, names)}
+    return label | {"predicted": predicted, **_named("predicted_name", predicted, names)}
+
+
+def _named(key: str, index: int, names: Sequence[str] | None) -> dict[str, str | None]:
+    return {} if names is None else {key: names[index] if index >= 0 else None}
 
 
 def calibration(samples: Samples, bins: int) -> Calibration:

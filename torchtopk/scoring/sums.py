@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .inputs import beside, sum_in_float64
-from .samples import Counts, Summary
+from .samples import Count, Counts, Summary
 from .scores import KINDS, Scores
 from .settings import Scoring, common_width
 
@@ -122,6 +122,21 @@ class ClassSums:
         hits_by_k = dict(zip(self._ks, hits, strict=True))
         counts = Counts(support, self._predicted.numpy(), hits_by_k, self._plain.summed_loss(), int(invalid.sum()))
         return Summary(counts, self.width, kind, ignored=self.rows - self._plain.count)
+
+
+class Unranked:
+    """Only the number of samples: what `k=None` keeps."""
+
+    def __init__(self, scoring: Scoring) -> None:
+        self.scoring = scoring
+        self.rows = 0
+
+    def merge(self, other: "Unranked") -> None:
+        self.rows += other.rows
+
+    def summary(self, index: Tensor | None = None) -> Summary:
+        self.scoring.require_samples(self.rows, self.rows)
+        return Summary(Count(self.rows), 0, None, 0)
 
 
 def _count_by_class(marks: Tensor, classes: Tensor, width: int) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from .inputs import read_ks
 from .result import Result
 from .scorer import new_scorer
 from .settings import Scoring
@@ -36,7 +37,7 @@ class Tally:
         ignore_index: int | None = -100,
         samples: bool = True,
     ) -> None:
-        self._scoring = Scoring.read(k, outputs, ignore_index)
+        self._scoring = Scoring.read(read_ks(k), outputs, ignore_index)
         self._samples = samples
         self.reset()
 

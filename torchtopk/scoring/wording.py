@@ -1,17 +1,15 @@
 """A Result in words: its own line, and the phrases that the views share."""
 
-from typing import TYPE_CHECKING
+import html
+from typing import TYPE_CHECKING, Any
+
+from .table import printable
 
 if TYPE_CHECKING:
     from .result import Result
 
 _ENOUGH_TO_JUDGE = 20  # samples
-_TITLES = {
-    "balanced_accuracy": "balanced",
-    "macro_f1": "macro F1",
-    "auroc": "AUROC",
-    "average_precision": "avg. precision",
-}
+_LONGEST_NAME = 30
 
 
 def counted(count: int, noun: str) -> str:
@@ -23,23 +21,27 @@ def percent(result: "Result", k: int) -> str:
     return f"{shown} (trivial)" if k in result.trivial else shown
 
 
-def span(result: "Result", k: int) -> str:
-    low, high = result.interval(k)
+def span(result: "Result", k: int, groups: Any = None) -> str:
+    low, high = result.interval(k, groups=groups)
     return f"{low:.2%} to {high:.2%}"
 
 
 def other_figures(result: "Result") -> dict[str, str]:
     """By title: all but top-k accuracy."""
-    shown = {} if result.label_sets else {"loss": f"{result.loss:.4f}"}
+    shown = {"loss": f"{result.loss:.4f}"} if result.k and not result.label_sets else {}
+    titles = {"balanced_accuracy": "balanced", "macro_f1": "macro F1"} if result.k else {}
+    if result._has_auroc:
+        positive = f"(positive: {result._name_of(1)[:_LONGEST_NAME]})"
+        titles |= {"auroc": f"AUROC {positive}", "average_precision": f"avg. precision {positive}"}
     for name, value in result._measures().items():
-        shown[_TITLES.get(name, name)] = f"{value:.2%}" if name == "balanced_accuracy" else f"{value:.4f}"
+        shown[titles.get(name, name)] = f"{value:.2%}" if titles.get(name) == "balanced" else f"{value:.4f}"
     return shown
 
 
 def coverage(result: "Result") -> str:
     """The number of samples, with whatever else a reader should know of them."""
     counts = {
-        "invalid (NaN or +inf)": result.invalid,
+        "invalid (NaN or +inf)": result.invalid if result.k else 0,
         "repeated": result.repeated,
         "ignored": result.ignored,
         "left out": result.left_out,
@@ -55,6 +57,8 @@ def coverage(result: "Result") -> str:
 
 def caution(result: "Result") -> str | None:
     """Why the figure may not mean what it seems to."""
+    if not result.k:
+        return None
     if result.has_samples and result.mismatch():
         return "labels and outputs look misaligned: see mismatch()"
     can_judge = result.count >= _ENOUGH_TO_JUDGE and result.baseline < 1
@@ -65,8 +69,10 @@ def caution(result: "Result") -> str | None:
 
 def one_line(result: "Result") -> str:
     parts = [f"top-{k} {percent(result, k)}" for k in result.k]
-    if not result.label_sets:
+    if result.k and not result.label_sets:
         parts.append(f"loss {result.loss:.4f}")
+    figures = result._own_figures if result.k else result._measures()
+    parts += [f"{printable(name)} {value:.4f}" for name, value in figures.items()]
     parts.append(coverage(result))
     remark = caution(result)
     return "  ".join(parts if remark is None else [*parts, f"({remark})"])
@@ -74,7 +80,7 @@ def one_line(result: "Result") -> str:
 
 def notebook_table(result: "Result") -> str:
     rows = [(f"top-{k}", percent(result, k), span(result, k)) for k in result.k]
-    rows += [(title, value, "") for title, value in other_figures(result).items()]
+    rows += [(html.escape(title), value, "") for title, value in other_figures(result).items()]
     body = "".join(f"<tr><th>{name}</th><td>{value}</td><td>{interval}</td></tr>" for name, value, interval in rows)
     head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
     caption = "; ".join(filter(None, [coverage(result), caution(result)]))

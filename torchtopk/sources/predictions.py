@@ -25,7 +25,7 @@ def read_predictions(path: str | PathLike[str]) -> Result:
     0.75
 
     The result's largest k is the number of classes that each row lists, and it also has those of 1, 5 and 10 that are
-    lower. The file does not hold `criterion`, `ignored` or `left_out`.
+    lower. The file does not hold `criterion`, your own metrics, `ignored` or `left_out`.
 
     Args:
         path: A CSV file of at most 2 GiB. It must have labels, so it cannot be one written for `predict`.
@@ -56,6 +56,7 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
 
     index, target, loss, classes, probabilities = array("q"), array("q"), array("d"), array("i"), array("f")
     paths: list[str] = []
+    names: dict[int, str] = {}
     has_loss, kind, num_classes = False, "", 0
     for line, cells in table:
         try:
@@ -66,7 +67,9 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
             own_loss, *chances = _reals(real_cells(cells))
             loss.append(own_loss)
             probabilities.fromlist(chances)
-            paths.append(_path(cells[column["path"]]))
+            paths.append(_text(cells[column["path"]]))
+            if true not in names and "true_class" in column:
+                names[true] = _text(cells[column["true_class"]])
             has_loss = has_loss or bool(cells[column["loss"]])
             kind = cells[column["outputs"]]
         except (ValueError, IndexError, OverflowError) as error:
@@ -90,7 +93,16 @@ def _read_rows(path: Path, column: dict[str, int], table: Iterator[Row]) -> Resu
         repeated=len(traced) - len(traced.unique()),
         label_sets=not has_loss,
         paths=dict(zip(index, paths, strict=True)) if all(paths) else None,
+        classes=_class_list(names, num_classes),
     )
+
+
+def _class_list(names: dict[int, str], count: int) -> list[str] | None:
+    """Return the names, if the file has a sample of each class and was written with names."""
+    if sorted(names) != list(range(len(names))) or len(names) != count:
+        return None
+    listed = [names[index] for index in range(count)]
+    return None if listed == list(map(str, range(count))) else listed
 
 
 def _cells_at(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
@@ -98,7 +110,7 @@ def _cells_at(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
     return itemgetter(*columns) if len(columns) > 1 else itemgetter(slice(columns[0], columns[0] + 1))
 
 
-def _path(cell: str) -> str:
+def _text(cell: str) -> str:
     """Without the mark that keeps it text. The bytes of a name that is not UTF-8 were written as escapes."""
     path = cell.removeprefix("'")
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), path) if "\\" in path else path

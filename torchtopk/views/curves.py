@@ -7,7 +7,7 @@ import numpy as np
 
 from ..scoring.result import Result
 from ..scoring.statistics import wilson
-from .style import BLUE, GREY, new_figure, unframe
+from .style import AS_TEXT, BLUE, GREY, new_figure, short, unframe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,7 +75,7 @@ def plot_kept(result: Result) -> "Figure":
     return figure
 
 
-def plot_roc(result: Result) -> "Figure":
+def plot_roc(result: Result, positive: str) -> "Figure":
     curve = result._curve
     places = _thinned(np.arange(len(curve.thresholds)))
     figure = new_figure(5.4, 4.8)
@@ -83,9 +83,8 @@ def plot_roc(result: Result) -> "Figure":
     axes.plot([0, 1], [0, 1], "--", c=GREY)
     false_alarms, found = curve.negatives[places] / curve.negatives[-1], curve.positives[places] / curve.positives[-1]
     axes.plot([0, *false_alarms], [0, *found], c=BLUE)
-    axes.set(
-        xlabel="false positive rate", ylabel="true positive rate (recall)", title=f"ROC curve, area {result.auroc:.3f}"
-    )
+    axes.set(xlabel="false positive rate", ylabel="true positive rate (recall)")
+    axes.set_title(f"ROC curve for {short(positive, 24)}, area {result.auroc:.3f}", **AS_TEXT)
     axes.grid(alpha=0.25)
     unframe(axes)
     return figure

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..scoring.result import Result
-from .names import printable
+from ..scoring.table import printable
 from .pictures import appearance
 
 TO_CHECK = 24

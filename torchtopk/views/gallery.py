@@ -49,7 +49,7 @@ def plot_predictions(
         seed: The seed for "random".
     """
     samples = result.samples if isinstance(result, Result) else result
-    names = Names(classes, dataset, result.num_classes)
+    names = Names.of(result, classes, dataset)
     if select is None:
         select = "worst" if isinstance(samples, Samples) else samples.index.sort().values[:count].tolist()
     rows = choose_rows(samples, select, positive("count", count), seed)

@@ -4,10 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..datasets import describe
+from ..scoring.result import Result
+from ..scoring.samples import Predictions
 
 
 class Names:
     """`names[i]` is the name of class i: from `classes`, else from the dataset, else its number."""
+
+    @staticmethod
+    def of(result: Result | Predictions, classes: Sequence[str] | None, dataset: Any = None) -> "Names":
+        """Return the names for a result's rows. Its own serve where neither `classes` nor the dataset has any."""
+        if isinstance(result, Result):
+            result._require_ranking()
+        names = Names(classes, dataset, result.num_classes)
+        return Names(result.classes) if names._classes is None and isinstance(result, Result) else names
 
     def __init__(self, classes: Sequence[str] | None, dataset: Any = None, count: int | None = None) -> None:
         own = describe(dataset).classes
@@ -23,8 +33,3 @@ class Names:
         if index < 0:
             return "(none)"
         return str(self._classes[index] if self._classes is not None and index < len(self._classes) else index)
-
-
-def printable(text: str) -> str:
-    """Text from a file or a file name, safe for a terminal or a plot."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,5 +1,6 @@
 """Charts of a Result and of a Validator's history. Each returns a matplotlib Figure and never shows it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
     >>> torchtopk.plot_history(validator.history).savefig("history.png")
 
     It marks the best pass, and the first pass after it that is flagged as overfitting. The training curves need
-    `Validator.track`.
+    `Validator.track`. Under `k=None` it plots the criterion and the first of your metrics.
 
     Args:
         history: A Validator's `history`, with at least one pass.
@@ -33,35 +34,46 @@ def plot_history(history: Sequence[Mapping[str, Any]]) -> "Figure":
     if not history:
         raise ValueError("the history is empty: no pass has run yet")
     figure = new_figure(6.4, 6)
-    panels = figure.subplots(2, 1, sharex=True)
+    measures = _plotted_measures(history[-1])
+    panels = figure.subplots(len(measures), 1, sharex=True, squeeze=False)[:, 0]
     steps, x_name = [row["step"] for row in history], "step"
     if len(set(steps)) == 1 < len(steps) or steps != sorted(steps):  # run() alone, or a count that starts over
         steps, x_name = list(range(1, len(history) + 1)), "pass"
     best = max((place for place, row in enumerate(history) if row["best"]), default=None)
     onset = next((place for place, row in enumerate(history) if row["overfitting"] and place > (best or 0)), None)
-    accuracy = next(name for name in history[0] if name.startswith("top"))
-    for axes, measure in zip(panels, ("loss", accuracy), strict=True):
+    for axes, measure in zip(panels, measures, strict=True):
         for prefix, label, colour, dashes in (("train_", "training", ORANGE, "--"), ("", "validation", BLUE, "-")):
-            values = [row[prefix + measure] for row in history]
+            values = [row.get(prefix + measure) for row in history]
             points = [(x, y) for x, y in zip(steps, values, strict=True) if y is not None]
             marker = "." if len(points) < 60 else ""
             if points:
                 axes.plot(*zip(*points, strict=True), dashes, c=colour, label=label, marker=marker)
         if best is not None:
             axes.plot(
-                steps[best], history[best][measure], "*", c=GREEN, ms=14, label=f"best ({x_name} {steps[best]:,})"
+                steps[best], history[best].get(measure), "*", c=GREEN, ms=14, label=f"best ({x_name} {steps[best]:,})"
             )
         if onset is not None:
             axes.axvline(steps[onset], c=RED, ls=":", label=f"overfitting ({x_name} {steps[onset]:,})")
+        if re.fullmatch(r"top\d+", measure) and "loss" in measures:
+            axes.set_ylabel(f"top-{measure[3:]} accuracy")
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.set_ylabel(short(measure, 40), **AS_TEXT)
         axes.margins(y=0.08)
         axes.grid(alpha=0.25)
         unframe(axes)
-    panels[0].set_ylabel("loss")
-    panels[1].set(xlabel=x_name, ylabel=f"top-{accuracy[3:]} accuracy")
-    panels[1].yaxis.set_major_formatter(PercentFormatter(1))
-    panels[1].xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    panels[-1].set_xlabel(x_name)
+    panels[-1].xaxis.set_major_locator(MaxNLocator(7, integer=True))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     return figure
+
+
+def _plotted_measures(row: Mapping[str, Any]) -> list[str]:
+    """Return the loss and the first accuracy or, under k=None, the first two figures that there are."""
+    if "loss" in row:
+        return ["loss", next(name for name in row if name.startswith("top"))]
+    bookkeeping = ("step", "count", "seconds", "loading_seconds", "best", "overfitting")
+    return [name for name in row if name not in bookkeeping and not name.startswith("train_")][:2]
 
 
 def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "Figure":
@@ -73,9 +85,9 @@ def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "
 
     Args:
         result: The result to plot.
-        classes: The class names, in the order of the outputs.
+        classes: The class names, in the order of the outputs. The default is the result's own.
     """
-    names = Names(classes, count=result.num_classes)
+    names = Names.of(result, classes)
     return _matrix(result, names) if result.num_classes <= MATRIX_CLASSES else _commonest(result, names)
 
 

@@ -27,9 +27,9 @@ def write_predictions(result: Result | Predictions, path: StrPath, *, classes: S
     Args:
         result: What `validate` or `predict` returned. For `predict` there are no columns of labels and loss.
         path: The file to write.
-        classes: The class names, in the order of the outputs.
+        classes: The class names, in the order of the outputs. The default is the result's own.
     """
-    names = Names(classes, count=result.num_classes)
+    names = Names.of(result, classes)
     name = cache(lambda index: _as_text(names[index]))
     index = (result.samples if isinstance(result, Result) else result).index
     with replacing(path, encoding="utf-8-sig") as file:  # without the mark, Excel misreads all but ASCII

@@ -12,10 +12,11 @@ from ..scoring import wording
 from ..scoring.groups import rows_by_group
 from ..scoring.result import Result
 from ..scoring.statistics import wilson
+from ..scoring.table import printable
 from .curves import plot_calibration, plot_kept, plot_roc
 from .examples import TO_CHECK, Example, data_url, examples, worst_first
 from .findings import findings
-from .names import Names, printable
+from .names import Names
 from .plots import MATRIX_CLASSES, confusion_matrix, plot_history
 from .style import png, short
 
@@ -49,13 +50,13 @@ def write_report(
         result: The result to report on.
         path: The file to write.
         dataset: The dataset that was scored, for the pictures or texts of the mistakes.
-        classes: The class names. The default is the dataset's `classes`.
-        groups: A group for each item of the dataset, as for `Result.by`.
+        classes: The class names. The default is the dataset's `classes`, or else the result's.
+        groups: A group for each item of the dataset, as for `Result.by`. The intervals at the top allow for them.
         history: A Validator's `history`, for the training curves.
         about: Lines to add about how the figures were obtained, such as `{"model": "resnet18"}`.
     """
     check_writable(path)
-    names = Names(classes, dataset, result.num_classes)
+    names = Names.of(result, classes, dataset)
     name = cache(lambda index: short(names[index], _LONGEST_NAME))
     parts, group_of_row = _groups(result, groups)
     weakest = _weakest_classes(result)
@@ -70,10 +71,11 @@ def write_report(
         "classes": weakest[:_CLASS_ROWS],
         "present": len(weakest),
         "groups": parts[:_GROUP_ROWS],
+        "interval_groups": groups if len(parts) > 1 else None,
         "matrix": confusion_matrix(result).tolist() if has_matrix else None,
         "confusions": confusions[:_CONFUSION_ROWS],
         "thresholds": result._curve.table() if _has_roc(result) else None,
-        "plots": _plots(result, history),
+        "plots": _plots(result, history, names),
     }
     render = templates.get_template("report.html").render
 
@@ -140,10 +142,10 @@ def _has_roc(result: Result) -> bool:
     return result.num_classes == 2 and result._curve.is_defined
 
 
-def _plots(result: Result, history: Sequence[Mapping[str, Any]] | None) -> dict[str, str]:
+def _plots(result: Result, history: Sequence[Mapping[str, Any]] | None, names: Names) -> dict[str, str]:
     figures = {"calibration": plot_calibration(result), "kept": plot_kept(result)}
     if _has_roc(result):
-        figures["roc"] = plot_roc(result)
+        figures["roc"] = plot_roc(result, names[1])
     if history:
         figures["history"] = plot_history(history)
     with warnings.catch_warnings():

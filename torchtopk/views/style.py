@@ -4,7 +4,7 @@ import io
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from .names import printable
+from ..scoring.table import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

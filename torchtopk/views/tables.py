@@ -1,41 +1,65 @@
 """Results as plain text."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
+from ..scoring.table import aligned, printable
 from ..scoring.wording import caution, coverage, other_figures, percent, span
-from .names import Names, printable
+from .names import Names
 
 _PAIRS_SHOWN = 4
 
 
+class Grouping(NamedTuple):
+    """The groups that the intervals allow for."""
+
+    column: str | None = None
+    groups: Sequence[Any] | None = None
+
+    @property
+    def heading(self) -> str:
+        return "95% interval" if self.column is None else f"95% interval by {self.column}"
+
+
+class Ranked(NamedTuple):
+    """One row of the table of several checkpoints."""
+
+    result: Result
+    about: Mapping[str, str]
+    grouping: Grouping
+    is_tied: bool | None  # whether its difference from the best could be noise. None for the best.
+
+
 def format_about(about: Mapping[str, str]) -> str:
-    return _aligned(list(about.items()), 2)
+    return aligned(list(about.items()), range(2))
 
 
-def format_result(result: Result, about: Mapping[str, str]) -> str:
+def format_result(result: Result, about: Mapping[str, str], grouping: Grouping) -> str:
     """How the figures were obtained, then the figures."""
-    rows = [["", "value", "hits", "95% interval"]]
-    rows += [[f"top-{k}", percent(result, k), f"{result.count_hits(k):,}", span(result, k)] for k in result.k]
+    rows = [["", "value", "hits", grouping.heading]]
+    for k in result.k:
+        rows.append([f"top-{k}", percent(result, k), f"{result.count_hits(k):,}", span(result, k, grouping.groups)])
     rows += [[title, value, "", ""] for title, value in other_figures(result).items()]
-    return f"{format_about(_with_remarks(result, about))}\n\n{_aligned(rows, 1)}"
+    return f"{format_about(_with_remarks(result, about))}\n\n{aligned(rows, range(1))}"
 
 
-def format_ranking(ranked: Sequence[tuple[Result, Mapping[str, str]]]) -> str:
+def format_ranking(ranked: Sequence[Ranked]) -> str:
     """Several results on the same data, in the given order. What they have in common is said once."""
-    ks = ranked[0][0].k
-    titles = list(dict.fromkeys(title for result, _ in ranked for title in other_figures(result)))
-    abouts = [_with_remarks(result, about) for result, about in ranked]
+    ks = ranked[0].result.k
+    titles = list(dict.fromkeys(title for one in ranked for title in other_figures(one.result)))
+    abouts = [_with_remarks(one.result, one.about) for one in ranked]
     common = {name: text for name, text in abouts[0].items() if all(about.get(name) == text for about in abouts)}
-    rows = [["#", "weights", *(f"top-{k}" for k in ks), *titles, f"top-{ks[0]} 95% interval"]]
+    rows = [["#", "weights", *(f"top-{k}" for k in ks), *titles, f"top-{ks[0]} {ranked[0].grouping.heading}"]]
     notes: dict[str, str] = {}
-    for place, ((result, _), about) in enumerate(zip(ranked, abouts, strict=True), 1):
-        others = [other_figures(result).get(title, "") for title in titles]
-        rows.append([str(place), about["weights"], *(percent(result, k) for k in ks), *others, span(result, ks[0])])
+    for place, ((result, _, grouping, is_tied), about) in enumerate(zip(ranked, abouts, strict=True), 1):
+        figures = [*(percent(result, k) for k in ks), *(other_figures(result).get(title, "") for title in titles)]
+        weights = f"{about['weights']} *" if is_tied else about["weights"]
+        rows.append([str(place), weights, *figures, span(result, ks[0], grouping.groups)])
         notes |= {f"#{place} {name}": text for name, text in about.items() if name not in (*common, "weights")}
-    return f"{format_about(common | notes)}\n\n{_aligned(rows, 2)}"
+    legend = f"\n* cannot be told from the best: the difference in top-{ks[0]} could be noise"
+    return f"{format_about(common | notes)}\n\n{aligned(rows, range(2))}{legend * any(one.is_tied for one in ranked)}"
 
 
 def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
@@ -45,7 +69,7 @@ def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
     for group, part in sorted(parts.items(), key=lambda item: item[1].accuracy[ks[0]]):
         figures = [*(percent(part, k) for k in ks), f"{part.balanced_accuracy:.2%}", span(part, ks[0])]
         rows.append([str(group), f"{part.count:,}", *figures])
-    return _aligned(rows, 1)
+    return aligned(rows, range(1))
 
 
 def _with_remarks(result: Result, about: Mapping[str, str]) -> dict[str, str]:
@@ -65,14 +89,3 @@ def format_predictions(predictions: Predictions, paths: Sequence[str], classes: 
         lines.append(printable(paths[index]))
         lines += [f"  {chance:7.2%}  {printable(names[one])}" for one, chance in zip(best, chances, strict=True)]
     return "\n".join(lines)
-
-
-def _aligned(rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    )

@@ -4,12 +4,13 @@ To add a kind of data, write a class with the members of `Source`, and choose it
 """
 
 import sys
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from ..distributed.collectives import Ranks
 from ..options import Options
 from . import accelerate, image_folder, in_memory
 from .cache import Cache
+from .fair_sample import fair_batches, fair_plan
 from .iterable import Iterated
 from .known import recognise
 from .loader import Indexed, Stream, plan_batches, reads_in_order
@@ -68,17 +70,22 @@ def check_data(data: Any) -> None:
         )
 
 
-def open_source(data: Any, options: Options, ranks: Ranks | None) -> Source:
-    """Return the Source for the data. With `ranks`, other processes have the rest of it, so padding is left out."""
+def open_source(data: Any, options: Options, ranks: Ranks | None, is_fair: bool) -> Source:
+    """Return the Source for the data.
+
+    With `ranks`, other processes have the rest of it, so padding is left out. `is_fair` says that `max_batches` is to
+    take a sample of the whole set, and not the first batches.
+    """
     data, _ = without_bars(data)
     loader = data.base_dataloader if is_prepared(data) else _batched(data, options)
-    source = _choose(loader, options, merging=ranks is not None)
+    source = _choose(loader, options, merging=ranks is not None, sampled=options.max_batches if is_fair else None)
     return accelerate.Dealt(source, ranks) if ranks is not None and accelerate.is_dealt(data) else source
 
 
-def _choose(loader: Any, options: Options, merging: bool) -> Source:
+def _choose(loader: Any, options: Options, merging: bool, sampled: int | None) -> Source:
+    """`sampled` is how many batches a fair sample is to have, if one is to be taken."""
     if not is_plain_loader(loader):
-        return Iterated(loader, options.max_batches, merging)
+        return Iterated(loader if sampled is None else fair_batches(loader, sampled), options.max_batches, merging)
     if isinstance(loader.dataset, IterableDataset):
         stream = accelerate.whole_stream(loader.dataset) if merging else loader.dataset
         return Stream(loader, stream, options.max_batches)
@@ -92,7 +99,8 @@ def _choose(loader: Any, options: Options, merging: bool) -> Source:
     if merging and accelerate.is_share(sampler):
         sampler = accelerate.unpadded(sampler)
         total = length_of(getattr(sampler.batch_sampler, "sampler", None))
-    return Indexed(loader, plan_batches(sampler, options.max_batches, limited=options.samples), total)
+    plan = None if sampled is None else fair_plan(sampler, loader.dataset, sampled)
+    return Indexed(loader, plan or plan_batches(sampler, options.max_batches, limited=options.samples), total)
 
 
 def with_shortcuts(source: Source, cache: Cache | None, device: torch.device | None) -> Source:
@@ -110,8 +118,32 @@ def with_shortcuts(source: Source, cache: Cache | None, device: torch.device | N
     return source if cache is None else cache.over(source, device)
 
 
+class Timing(NamedTuple):
+    seconds: float
+    loading_seconds: float
+
+
+class Clock:
+    """Measures a pass, and the part of it that is spent waiting for batches."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter()
+        self._loading = 0.0
+
+    def timing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._loading += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+        self._loading += time.perf_counter() - asked
+
+    def read(self) -> Timing:
+        return Timing(time.perf_counter() - self._start, self._loading)
+
+
 @contextmanager
-def reading(source: Source, data: Any, options: Options) -> Iterator[Iterator[Batch]]:
+def reading(source: Source, data: Any, options: Options, clock: Clock) -> Iterator[Iterator[Batch]]:
     """Give the source's batches under a progress bar, and add the likely cause to an error that comes of batching."""
     data, bars = without_bars(data)
     if rank() == 0:
@@ -120,7 +152,8 @@ def reading(source: Source, data: Any, options: Options) -> Iterator[Iterator[Ba
         stack.enter_context(_explaining_errors(data, options))
         for bar in bars:
             stack.callback(bar.close)
-        yield _advancing(bars, stack.enter_context(closing(source.batches())))
+        batches = clock.timing(stack.enter_context(closing(source.batches())))
+        yield _advancing(bars, batches) if bars else batches
 
 
 # Progress bars
@@ -158,7 +191,7 @@ def _batched(data: Any, options: Options) -> Any:
     if isinstance(data, IterableDataset):
         if options.batch_size is None:
             return DataLoader(data, None)
-        return _BatchedStream(data, options.batch_size, may_detect=options.forward is None)
+        return _BatchedStream(data, options.batch_size, may_detect=options.forward is None and options.k is not None)
     if is_instance(data, "datasets", "Dataset"):
         has_format = data.format["type"] is not None
         return DataLoader(data if has_format else data.with_format("torch"), options.batch_size)
@@ -167,7 +200,7 @@ def _batched(data: Any, options: Options) -> Any:
     if not _is_indexable(data) or find_loader(data) is not None or not len(data):
         return data
     first = data[0]
-    if _is_one_sample(first):
+    if _is_one_sample(first) or (options.k is None and options.forward is None and _has_one_target(first)):
         return DataLoader(data, options.batch_size)
     if isinstance(data, Iterable):
         return data
@@ -213,7 +246,7 @@ def _may_be_batched_twice(data: Any, options: Options) -> bool:
 class _BatchedStream:
     stream: IterableDataset[Any]
     size: int
-    may_detect: bool  # not under a forward of the user's, for which a sample may have a label for each token
+    may_detect: bool  # not under k=None or a forward of the user's, where one sample may have many labels
 
     def __iter__(self) -> Iterator[Any]:
         items = iter(self.stream)
@@ -229,6 +262,11 @@ class _BatchedStream:
 def _is_one_sample(item: Any) -> bool:
     """Whether its label is a single number, and its input is no batch of one."""
     return _has_one_label(item) and _input_shape(item)[:1] != (1,)
+
+
+def _has_one_target(item: Any) -> bool:
+    """Whether it has a target of several numbers that cannot be one for each row of a batch."""
+    return bool(_shape(label_of(item))) and bool(_input_shape(item)) and not _has_a_label_for_each_row(item)
 
 
 def _has_one_label(item: Any) -> bool:

@@ -195,6 +195,7 @@ def _digest_under_seed(loader: Loader, key: int) -> bytes:
 
 @dataclass(frozen=True)
 class _Part:
+    rank: int
     outcome: Outcome
     content: bytes | None
     size: int  # of the rank's own dataset or stream
@@ -202,13 +203,13 @@ class _Part:
 
 def _gather_parts(outcome: Outcome, share: Share, ranks: Ranks) -> list[_Part]:
     """Return every rank's outcome, but only the first of those that are of the same samples."""
-    index = outcome.index
-    if index is not None and share.places is not None:
-        index = share.places[index]
+    places = outcome.places
+    if places is not None and share.places is not None:
+        places = share.places[places]
     sent = DatasetInfo() if share.is_common else DatasetInfo(label_sets=outcome.info.label_sets)
     size = outcome.size or outcome.ranking.rows
     content = share.content if share.stream is None else share.stream.digest()
-    parts = ranks.gather(_Part(replace(outcome, index=index, info=sent), content, size))
+    parts = ranks.gather(_Part(rank(), replace(outcome, places=places, info=sent), content, size))
     contents = [part.content for part in parts]
     return [part for place, part in enumerate(parts) if part.content is None or contents.index(part.content) == place]
 
@@ -218,7 +219,8 @@ def merge_ranks(own: Outcome, share: Share, ranks: Ranks) -> Outcome:
     parts = _gather_parts(own, share, ranks)
     outcomes = [part.outcome for part in parts]
     with_rows = [part for part in parts if part.outcome.ranking.rows] or parts[:1]
-    index = _joined_index(with_rows, share.is_common)
+    places = _joined_places(with_rows, share.is_common)
+    is_traced = all(part.outcome.is_traced for part in with_rows)
     ranking: Any = outcomes[0].ranking
     loss = outcomes[0].loss
     for outcome in outcomes[1:]:
@@ -234,15 +236,16 @@ def merge_ranks(own: Outcome, share: Share, ranks: Ranks) -> Outcome:
     is_stream = all(part.outcome.size is None for part in with_rows)
     size = length_of(share.dataset) if share.is_common else sum(part.size for part in with_rows)
     is_fast = all(part.outcome.is_fast for part in with_rows)
-    return Outcome(ranking, loss, index, None if is_stream else size, info, coverage, is_fast, is_merged=True)
+    counted = tuple(part.rank for part in parts)
+    return Outcome(ranking, loss, places, is_traced, None if is_stream else size, info, coverage, is_fast, counted)
 
 
-def _joined_index(parts: list[_Part], is_common: bool) -> Numbers | None:
+def _joined_places(parts: list[_Part], is_common: bool) -> Numbers | None:
     """Join the ranks' indices. Where each has a dataset of its own, the index counts through them in order."""
     starts = [0] * len(parts) if is_common else accumulate((part.size for part in parts[:-1]), initial=0)
     indices = []
     for part, start in zip(parts, starts, strict=True):
-        if part.outcome.index is None:
+        if part.outcome.places is None:
             return None
-        indices.append(part.outcome.index + start)
+        indices.append(part.outcome.places + start)
     return np.concatenate(indices)

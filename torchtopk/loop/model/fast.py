@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ...torch_internals import has_forward_hooks, has_global_forward_hooks
-from ..batches import copy_batch, is_pair
-from .task import PassPlan, Scored, Step
+from ..batches import copy_batch, is_pair, leaves
+from .task import PassPlan, Scored, Step, Task
 from .wrappers import Restricted, is_compiled, is_sharded, unwrap
 
 # How far the copy's outputs may be from the model's, relative to their size, by the precision that both compute in.
@@ -31,11 +31,12 @@ RunBatch = Callable[[Any], Scored]
 
 def speed_up(plain: Step, batches: Iterator[Any]) -> PassPlan:
     """Return the quickest plan that gives the outputs of `plain`, which may be `plain` itself."""
-    model = plain.model
-    if plain.task.criterion.is_own or not _can_copy(model):  # such a criterion may read what the model has stored
+    model, task = plain.model, plain.task
+    if task.may_read_model or not _can_copy(model):
         return PassPlan(plain, batches)
     is_on_cpu = plain.device is None or plain.device.type == "cpu"
-    head, rows = _read_ahead(batches, may_regroup=plain.task.keeps_order and is_on_cpu)
+    needs_its_batches = task.criterion.is_own or task.metrics or not task.scoring.is_ranked
+    head, rows = _read_ahead(batches, may_regroup=task.keeps_order and is_on_cpu and not needs_its_batches)
     if not head:
         return PassPlan(plain, batches)
 
@@ -83,9 +84,10 @@ class _Trial:
         """
         _speed_up_linear_layers(quick)
         step = self.plain.with_model(quick)
-        got = copy_batch(step(copy_batch(self.head[0])).rows)
+        got = copy_batch(_tensors_used(step(copy_batch(self.head[0])), step.task))
         expected = self.plain(copy_batch(self.head[0]))
-        agrees = self._agree(got, expected.rows)
+        wanted = _tensors_used(expected, step.task)
+        agrees = 0 < len(got) == len(wanted) and all(map(self._agree, got, wanted))
         return PassPlan(_reusing(step if agrees else self.plain), chain([expected], self.head[1:], rest), agrees)
 
     def regrouped(self, quick: nn.Module, rows: int, rest: Iterator[Any]) -> PassPlan | None:
@@ -125,6 +127,12 @@ class _Trial:
         return torch.allclose(got, expected, rtol=self.tolerance, atol=self.tolerance * typical)
 
 
+def _tensors_used(scored: Scored, task: Task) -> list[Tensor]:
+    """Return the outputs that the figures come from. Metrics get all of them, and not the rows alone."""
+    used = scored.outputs.given if task.metrics else scored.rows
+    return [leaf for leaf in leaves(used) if isinstance(leaf, Tensor)]
+
+
 def _reusing(step: RunBatch) -> RunBatch:
     """Let a batch that has been through the model already stand among the others."""
     return lambda batch: batch if isinstance(batch, Scored) else step(batch)
@@ -143,7 +151,7 @@ def _never_alone(step: RunBatch) -> RunBatch:
         if not (_is_stackable(batch) and len(batch[0]) == 1):
             return step(batch)
         doubled = step([torch.cat([column, column]) for column in batch])
-        return Scored(doubled.rows[:1], doubled.labels[:1])
+        return doubled._replace(rows=doubled.rows[:1], labels=doubled.labels[:1])
 
     return run
 

@@ -133,7 +133,7 @@ def _stand_in_for(buffer: Tensor, undo: ExitStack) -> Tensor:
         return buffer.clone()
     stand_in = buffer.data
     saved = stand_in.clone() if stand_in.nbytes <= _SMALL_BUFFER else stand_in.to("cpu", copy=True)
-    undo.callback(_write_back, stand_in, saved)
+    undo.callback(_write_back, buffer.data, saved)  # not the stand-in, which the module may resize
     return stand_in
 
 

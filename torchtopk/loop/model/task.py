@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...datasets import LABEL_KEYS, DatasetInfo, label_of
 from ...scoring.criterion import Criterion, LossSums
-from ...scoring.inputs import PADDING, as_tensor, forward_hint
-from ...scoring.outputs import ScorePicker
+from ...scoring.inputs import PADDING, Labels, as_tensor, forward_hint, read_outputs
+from ...scoring.metrics import Metric, read_metrics
+from ...scoring.outputs import ScorePicker, is_plain_numbers, logits_in
 from ...scoring.settings import Scoring
-from ..batches import HALF_PRECISION, in_float32, is_pair, leaves, to_device
+from ..batches import HALF_PRECISION, copy_batch, in_float32, is_pair, leaves, samples_in, to_device
 from ..options import Context, Forward, Options
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
@@ -40,12 +41,18 @@ class Task:
     move: Callable[[Any, torch.device | None], Any]  # puts a batch on the device
     scoring: Scoring  # the ks, the kind of outputs and the label to leave out
     criterion: Criterion
+    metrics: tuple[Metric, ...]
     ranked_classes: int | None  # how many a Restricted model ranks
     keeps_inputs: bool  # the model gets the dataset's inputs as they are, so save_best may record the preprocessing
     keeps_order: bool  # a batch's rows are its samples, in their order and with their labels
     precision: Context = nullcontext  # a framework's, around the forward and the criterion
     takes_device_batches: bool = True  # `move` does not mind a batch that is on the device already
     uses_labels: bool = True  # False for `predict`
+
+    @property
+    def may_read_model(self) -> bool:
+        """Whether code of the user's runs after each forward, and so may read what the model has stored."""
+        return self.criterion.may_read_model or any(metric.may_read_model for metric in self.metrics)
 
 
 def task_of(model: nn.Module, options: Options) -> Task:
@@ -58,13 +65,18 @@ def task_of(model: nn.Module, options: Options) -> Task:
         model, kind = model.told(kind), "logits"  # the stated kind is that of the model inside
     elif kind == "log_probs" and any(isinstance(module, Restricted) for module in model.modules()):
         kind = "logits"  # with some classes masked, they are no longer normalised
+    scoring = Scoring.read(options.k, kind, _ignored_label(options.ignore_index, criterion))
+    metrics = read_metrics(options.metrics, model, scoring.is_ranked)
+    if not (scoring.is_ranked or metrics or criterion.function is not None):
+        raise ValueError("k=None leaves out accuracy and loss, so it needs a criterion or metrics")
     restricted = unwrap(model)
     return Task(
         model=model,
         forward=default_forward if options.forward is None else options.forward,
         move=_move_inputs if is_default else to_device,
-        scoring=Scoring.read(options.k, kind, _ignored_label(options.ignore_index, criterion)),
+        scoring=scoring,
         criterion=criterion,
+        metrics=metrics,
         ranked_classes=len(restricted.present) if isinstance(restricted, Restricted) else None,
         keeps_inputs=is_default,
         keeps_order=is_default,
@@ -86,7 +98,7 @@ class Outputs(NamedTuple):
     """One batch, once the model has run."""
 
     given: Any  # as the model returned them
-    scores: Tensor  # the class scores among them
+    scores: Any  # the tensor of class scores among them
     targets: Any  # as the forward or `track` gave them
 
 
@@ -100,7 +112,9 @@ class Layout:
     This base class gives a row for each sample. Subclasses give one for each token or pixel.
     """
 
-    def find_scores(self, given: Any, targets: Any, pick: ScorePicker) -> Tensor:
+    has_labels: ClassVar[bool] = True  # the targets are classes, of which `ignore_index` is left out
+
+    def find_scores(self, given: Any, targets: Any, pick: ScorePicker) -> Any:
         return pick(given, targets)
 
     def settled(self, model: Any, first: Outputs) -> "Layout":
@@ -116,7 +130,40 @@ class Layout:
 
         `padding` is the label that the criterion leaves out.
         """
-        return [lambda batch: (batch.given, batch.targets), lambda batch: (batch.scores, batch.targets)]
+        return whole_forms(first, lambda targets: targets)
+
+    def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
+        """Return the ways in which a metric may take a batch: as a criterion does, or else as rows and classes."""
+        return [*whole_forms(first, lambda targets: targets), partial(self.rows_and_classes, ignore_index=ignore_index)]
+
+    def rows_and_classes(self, outputs: Outputs, ignore_index: int) -> tuple[Tensor, Tensor]:
+        """Return the rows, or one number a sample if there is one output, with each label as a class index."""
+        rows, labels = self.to_rows(outputs, ignore_index)
+        rows = read_outputs(rows, labels)
+        return rows.squeeze(1), Labels(ignore_index).read(labels, len(rows), max(2, rows.shape[1]))
+
+
+@dataclass(frozen=True)
+class _Unranked(Layout):
+    """Under `k=None`, outputs and targets of any form. Nothing is looked for in them but `logits`."""
+
+    has_labels = False
+
+    def find_scores(self, given: Any, targets: Any, pick: ScorePicker) -> Any:
+        logits = logits_in(given)
+        return given if logits is None else logits
+
+    def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
+        return whole_forms(first, lambda targets: targets)
+
+
+def whole_forms(first: Outputs, labels_in: Callable[[Any], Any]) -> list[Form]:
+    """Return the forms that keep each sample whole: the outputs as the model gave them, and then the scores alone."""
+    forms: list[Form] = [
+        lambda batch: (batch.given, labels_in(batch.targets)),
+        lambda batch: (batch.scores, labels_in(batch.targets)),
+    ]
+    return forms[:1] if first.given is first.scores else forms
 
 
 @dataclass(eq=False, slots=True)
@@ -148,7 +195,9 @@ class Scored(NamedTuple):
 
     rows: Any
     labels: Any
-    own_loss: Callable[[], LossSums] | None = None  # calls the criterion. Call it last: it may write to the rows.
+    outputs: Outputs
+    layout: Layout
+    batch_loss: Callable[[], LossSums] | None  # calls the criterion. Call it last: it may write to the outputs.
 
 
 class PassPlan(NamedTuple):
@@ -183,7 +232,8 @@ class Step:
         if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
             copies.synchronize()
         scored = self._reader.read(forwarded.given, forwarded.targets, forwarded.layout)
-        if self._info.checks and _is_same_memory(scored.labels, label_of(moved)):  # else they may be renumbered
+        may_check = self._info.checks and scored.layout.has_labels
+        if may_check and _is_same_memory(scored.labels, label_of(moved)):  # else they may be renumbered
             self._check_classes(scored.rows)
         return scored
 
@@ -209,6 +259,9 @@ class OutputReader:
         self._task = task
         self._precision = precision
         self._pick = ScorePicker(task.model, classes)
+        # Under a ranking, torch's cross-entropies are computed from the rows.
+        criterion = task.criterion
+        self._calls_criterion = criterion.is_own or (criterion.function is not None and not task.scoring.is_ranked)
         self._settled: dict[Layout, Layout] = {}
         self._criterion_forms: dict[Layout, Form] = {}
 
@@ -216,39 +269,44 @@ class OutputReader:
         return OutputReader, (self._task,)  # the forms are lambdas, and the next batch shows them again
 
     def read(self, given: Any, targets: Any, layout: Layout) -> Scored:
+        if not self._task.scoring.is_ranked and layout == Layout():
+            layout = _Unranked()
         outputs = Outputs(given, layout.find_scores(given, targets, self._pick), targets)
         layout = self._settled.get(layout) or self._settle(layout, outputs)
         rows, labels = layout.to_rows(outputs, self._task.scoring.ignore_index)
-        return Scored(rows, labels, partial(self._own_loss, outputs, layout) if self._task.criterion.is_own else None)
+        batch_loss = partial(self._batch_loss, outputs, layout) if self._calls_criterion else None
+        return Scored(rows, labels, outputs, layout, batch_loss)
 
     def _settle(self, layout: Layout, first: Outputs) -> Layout:
         self._settled[layout] = layout.settled(self._task.model, first)
         return self._settled[layout]
 
-    def _own_loss(self, outputs: Outputs, layout: Layout) -> LossSums:
+    def _batch_loss(self, outputs: Outputs, layout: Layout) -> LossSums:
         if layout in self._criterion_forms:
-            loss = self._call_criterion(*self._criterion_forms[layout](outputs))
-        else:
-            self._criterion_forms[layout], loss = self._find_form(outputs, layout)
-        return LossSums.of_batch(loss, batch_size_of(outputs.targets))
-
-    def _find_form(self, outputs: Outputs, layout: Layout) -> tuple[Form, Any]:
-        """Return the first form of arguments that the criterion accepts, and the loss that it gives."""
+            return self._loss_in_form(self._criterion_forms[layout], outputs)
         ignored = self._task.criterion.ignore_index
         forms = layout.criterion_forms(self._call_criterion, outputs, PADDING if ignored is None else ignored)
         # Outputs from under autocast may reach `track` after the block, where a loss with float32 weights fails.
-        forms += [partial(_in_full_precision, form) for form in forms if outputs.scores.dtype in HALF_PRECISION]
+        is_half = getattr(outputs.scores, "dtype", None) in HALF_PRECISION
+        forms += [partial(_in_full_precision, form) for form in forms if is_half]
         errors = []
         for form in forms:
             try:
-                return form, self._call_criterion(*form(outputs))
+                loss = self._loss_in_form(form, outputs)
             except Exception as error:  # as when it wants the scores alone, and the model returns a tuple
                 errors.append(error)
-        raise errors[-1] from errors[0]
+                continue
+            self._criterion_forms[layout] = form
+            return loss
+        raise errors[-1] from errors[0] if len(errors) > 1 else None
+
+    def _loss_in_form(self, form: Form, outputs: Outputs) -> LossSums:
+        given, targets = form(outputs)
+        size = samples_in(outputs.targets, outputs.given)
+        return self._task.criterion.batch_sums(self._call_criterion(given, targets), targets, size)
 
     def _call_criterion(self, given: Any, targets: Any) -> Any:
-        device = next((leaf.device for leaf in leaves(given) if isinstance(leaf, Tensor)), None)
-        targets = to_device(as_tensor(targets, "labels").clone(), device)  # the data may refill its pinned buffer
+        targets = targets_on(device_of_outputs(given), targets)
         with self._precision():
             return self._task.criterion.function(given, targets)
 
@@ -258,12 +316,16 @@ def _in_full_precision(form: Form, outputs: Outputs) -> tuple[Any, Any]:
     return in_float32(given), targets
 
 
-def batch_size_of(targets: Any) -> int:
-    """Count the samples that these targets are for: a tensor, a list, or a dict of them."""
-    if isinstance(targets, Mapping):
-        targets = targets["input_ids"] if label_of(targets) is None else label_of(targets)
-    labels = as_tensor(targets, "labels")
-    return len(labels) if labels.ndim else 1
+def device_of_outputs(given: Any) -> torch.device | None:
+    return next((leaf.device for leaf in leaves(given) if isinstance(leaf, Tensor)), None)
+
+
+def targets_on(device: torch.device | None, targets: Any) -> Any:
+    """Return a copy of the targets on the device, with a list or an array of numbers as a tensor."""
+    if not isinstance(targets, Tensor) and is_plain_numbers(targets):
+        with suppress(TypeError):  # lists of several lengths
+            targets = as_tensor(targets, "labels")
+    return to_device(copy_batch(targets), device)  # a copy, since the data may refill its pinned buffer
 
 
 def layout_of(task: Task) -> Layout:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...datasets import label_of
-from ...scoring.inputs import OWN_ROWS_HINT, PADDING, as_tensor, beside
+from ...scoring.inputs import NO_LABEL, OWN_ROWS_HINT, PADDING, as_tensor, beside
 from ...scoring.outputs import ScorePicker
 from ..batches import map_leaves
-from .task import Form, Forwarded, Layout, Outputs, call, labels_of
+from .task import Form, Forwarded, Layout, Outputs, call, labels_of, whole_forms
 from .wrappers import parameters_of, receiver_of, unwrap
 
 Place = Literal["first", "last"]
@@ -100,18 +100,24 @@ class _NextToken(Layout):
 
     def criterion_forms(self, call: Callable[[Any, Any], Any], first: Outputs, padding: int) -> list[Form]:
         """Give a criterion that shifts the labels itself the unshifted ones, and any other the shifted ones."""
-
-        def shifted(batch: Outputs) -> tuple[Tensor, Tensor]:
-            following = self._following(batch, padding)
-            positions = slice(None) if _ready_labels(batch.targets) is not None else slice(-1)
-            return batch.scores[..., positions, :].contiguous(), following[..., positions].contiguous()
+        shifted = partial(self._shifted, padding=padding)
 
         def shifted_rows(batch: Outputs) -> tuple[Tensor, Tensor]:
             scores, following = shifted(batch)
             return scores.flatten(0, -2), following.flatten()
 
-        unshifted = _whole_forms(partial(_masked_labels, padding=padding))
+        unshifted = whole_forms(first, partial(_masked_labels, padding=padding))
         return [form for form in unshifted if _shifts_labels(call, form, first)] or [shifted_rows, shifted]
+
+    def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
+        rows = partial(self.rows_and_classes, ignore_index=ignore_index)
+        return [rows, partial(self._shifted, padding=_padding_for(ignore_index))]
+
+    def _shifted(self, outputs: Outputs, padding: int) -> tuple[Tensor, Tensor]:
+        """Return whole texts, with each position's scores beside the token that follows it."""
+        following = self._following(outputs, padding)
+        positions = slice(None) if _ready_labels(outputs.targets) is not None else slice(-1)
+        return outputs.scores[..., positions, :].contiguous(), following[..., positions].contiguous()
 
     def _following(self, outputs: Outputs, ignore_index: int) -> Tensor:
         """Return the label for each position. The labels move, since moving the scores would copy them."""
@@ -165,7 +171,12 @@ class _PerPosition(Layout):
         return (scores.movedim(1, -1) if place == "first" else scores).flatten(0, -2), labels.flatten()
 
     def criterion_forms(self, call: Callable[[Any, Any], Any], first: Outputs, padding: int) -> list[Form]:
-        whole, rows = _whole_forms(_labels_in), partial(self.to_rows, ignore_index=padding)
+        whole, rows = whole_forms(first, _labels_in), partial(self.to_rows, ignore_index=padding)
+        return [rows, *whole] if self._looks_classes_first(first) else [*whole, rows]
+
+    def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
+        labels_in = partial(_masked_labels, padding=_padding_for(ignore_index)) if self.reads_mask else _labels_in
+        whole, rows = whole_forms(first, labels_in), partial(self.rows_and_classes, ignore_index=ignore_index)
         return [rows, *whole] if self._looks_classes_first(first) else [*whole, rows]
 
     def _looks_classes_first(self, outputs: Outputs) -> bool:
@@ -189,9 +200,8 @@ class _PerPosition(Layout):
         return fitting
 
 
-def _whole_forms(labels: Callable[[Any], Tensor]) -> list[Form]:
-    """Return the forms that keep each text or image whole. `labels` finds the labels in the targets."""
-    return [lambda batch: (batch.given, labels(batch.targets)), lambda batch: (batch.scores, labels(batch.targets))]
+def _padding_for(ignore_index: int) -> int:
+    return PADDING if ignore_index == NO_LABEL else ignore_index
 
 
 def _masked_labels(targets: Any, padding: int) -> Tensor:
