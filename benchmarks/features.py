@@ -38,10 +38,8 @@ def in_the_loop(scale):
     show(f"split, {len(labels):,} samples", partial(torchtopk.split, TensorDataset(labels, labels), 0.1))
     by_patient = partial(torchtopk.split, TensorDataset(labels, labels), 0.1, groups=torch.arange(len(labels)) // 20)
     show("  in groups of 20", by_patient)
-    short = partial(
-        torchtopk.validate, nn.Identity(), TensorDataset(torch.randn(len(labels), 100), labels), max_batches=8
-    )
-    show("  validate with max_batches=8, on the same", short)
+    scores = TensorDataset(torch.randn(len(labels), 100), labels)
+    show("  validate with max_batches=8, on as many", partial(torchtopk.validate, nn.Identity(), scores, max_batches=8))
     validator, batch = torchtopk.Validator(model, [], every=10**9), (torch.randn(64, 100 * scale), labels[:64])
     show(f"track, a batch of 64 x {100 * scale:,}", partial(repeat, 1000, validator.track, *batch), 1000)
     show("a step() that is not due", partial(repeat, 10_000, validator.step), 10_000)

@@ -212,9 +212,9 @@ def _without_ignored(given: Any, labels: Tensor, ignore_index: int) -> Arguments
     if not labels.ndim or labels.shape[1:].numel() != 1:
         return given, labels
     classes = labels.flatten().long()
-    is_kept = (classes != ignore_index) & (classes != PADDING)
-    if is_kept.all():
+    if ignore_index < 0 and len(classes) and int(classes.min()) >= 0:
         return given, labels
+    is_kept = (classes != ignore_index) & (classes != PADDING)
 
     def kept_rows(leaf: Any) -> Any:
         has_those_rows = isinstance(leaf, Tensor) and leaf.shape[:1] == is_kept.shape

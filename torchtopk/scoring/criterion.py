@@ -32,8 +32,8 @@ class LossSums(NamedTuple):
     @staticmethod
     def of_batch(loss: Any, size: Any, is_sum: bool) -> "LossSums":
         """Weigh one batch's loss by the batch's size. A loss with a value for each sample is averaged first."""
-        values = torch.as_tensor(loss).detach().flatten()
-        mean = sum_in_float64(values) / len(values)
+        values = torch.as_tensor(loss).detach()
+        mean = sum_in_float64(values.flatten()) / values.numel() if values.ndim else sum_in_float64(values)
         if isinstance(size, Tensor):
             size = beside(size, mean)
             mean = mean.masked_fill(size == 0, 0)  # NaN, where every label is ignored

@@ -317,15 +317,19 @@ def _in_full_precision(form: Form, outputs: Outputs) -> tuple[Any, Any]:
 
 
 def device_of_outputs(given: Any) -> torch.device | None:
+    if isinstance(given, Tensor):
+        return given.device
     return next((leaf.device for leaf in leaves(given) if isinstance(leaf, Tensor)), None)
 
 
 def targets_on(device: torch.device | None, targets: Any) -> Any:
     """Return a copy of the targets on the device, with a list or an array of numbers as a tensor."""
-    if not isinstance(targets, Tensor) and is_plain_numbers(targets):
+    if isinstance(targets, Tensor):
+        return to_device(targets.clone(), device)  # a copy, since the data may refill its pinned buffer
+    if is_plain_numbers(targets):
         with suppress(TypeError):  # lists of several lengths
             targets = as_tensor(targets, "labels")
-    return to_device(copy_batch(targets), device)  # a copy, since the data may refill its pinned buffer
+    return to_device(copy_batch(targets), device)
 
 
 def layout_of(task: Task) -> Layout:
