@@ -173,6 +173,8 @@ class Validate(Callback):
             metrics = self.validator.run(trainer.global_step).metrics(self._prefix)
         finally:
             trainer.state.stage = stage
+        if self.validator.monitor == "perplexity":
+            metrics[f"{self._prefix}perplexity"] = self.validator.history[-1]["perplexity"]
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         for logger in trainer.loggers:
             logger.log_metrics(metrics, trainer.global_step)

@@ -216,27 +216,33 @@ class Squares(torchmetrics.Metric):
         self.add_state("total", torch.zeros(()), "sum")
         self.add_state("largest", torch.zeros(()), "max")
         self.add_state("labels", [], None)
+        self.add_state("firsts", torch.zeros(0), "cat")
 
     def update(self, outputs, labels):
         self.total += outputs.square().sum()
         self.largest = self.largest.max(outputs.max())
         self.labels.append(labels)
+        self.firsts = torch.cat([self.firsts, outputs[:, 0]])
 
     def compute(self):
-        return {"total": self.total, "largest": self.largest, "labels": torch.cat(self.labels).sum()}
+        joined = {"labels": torch.cat(self.labels).sum(), "firsts": self.firsts.sum()}
+        return {"total": self.total, "largest": self.largest} | joined
 
 
 class Spread:
     """An object of no library, whose states cannot be merged."""
 
+    def __init__(self):
+        self.parts = [torchmetrics.CatMetric()]
+
     def reset(self):
-        self.outputs = []
+        self.parts[0].reset()
 
     def update(self, outputs, labels):
-        self.outputs.append(outputs)
+        self.parts[0].update(outputs)
 
     def compute(self):
-        return torch.cat(self.outputs).std()
+        return self.parts[0].compute().std()
 
 
 def own_metrics():

@@ -34,8 +34,8 @@ def scored(data, **options):
 
 @pytest.mark.parametrize(
     "sampler",
-    [None, RandomSampler(DATA), RandomSampler(DATA, True, 700), SubsetRandomSampler(range(1000)),
-     WeightedRandomSampler(1 / SIZES[LABELS], 1000), DistributedSampler(DATA, 1, 0)],
+    [None, RandomSampler(DATA), RandomSampler(DATA, True, 700), SubsetRandomSampler(torch.arange(1000)),
+     WeightedRandomSampler(1 / SIZES[LABELS], 1000), DistributedSampler(DATA, 1, 0), torch.arange(1000)],
     ids=lambda sampler: type(sampler).__name__,
 )  # fmt: skip
 def test_the_classes_get_their_shares_whatever_the_sampler(sampler):
@@ -93,6 +93,7 @@ def test_batches_of_the_users_own_making_stay_whole():
         assert scored(data, max_batches=20).samples.target.bincount().tolist() == [100, 60, 30, 10]
 
 
+@pytest.mark.filterwarnings("ignore:max_batches takes the first batches of a sampler")
 def test_streams_endless_samplers_and_predict_give_their_first_batches():
     class Stream(IterableDataset):
         def __iter__(self):
@@ -149,7 +150,7 @@ def test_the_times_are_in_the_result_and_the_history_but_are_no_figures(costs):
     result = validator.run()
     assert (result.seconds, result.loading_seconds) == (26, 20)
     assert (validator.best["seconds"], validator.best["loading_seconds"]) == (26, 20)
-    assert result.to_dict() == slow_validator(costs, 5).run().to_dict()
+    assert result == slow_validator(costs, 5).run() != scored(DATA)
 
 
 @pytest.mark.parametrize(

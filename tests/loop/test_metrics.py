@@ -332,6 +332,8 @@ def test_the_best_pass_follows_the_monitors_direction(options, best):
     [
         ({"monitor": "x", "metrics": {"x": total}}, Question, "mode='max'"),
         ({"monitor": "x", "metrics": {"x": torcheval.metrics.MulticlassAccuracy()}}, Question, "higher or a lower"),
+        ({"k": None, "criterion": total, "metrics": {"x": total}, "mode": "max"}, Question, "monitor='x'"),
+        ({"metrics": torchmetrics.MetricCollection({"x": MulticlassF1Score(7)}), "monitor": "y"}, ValueError, "x, got"),
         ({"k": None, "metrics": {"x": total, "y": total}}, Question, "monitor='y'"),
         ({"monitor": "z", "metrics": {"x": total}, "mode": "max"}, ValueError, "one of loss.*, x, got 'z'"),
         ({"k": None, "criterion": total, "monitor": "loss"}, ValueError, "one of criterion, got 'loss'"),
@@ -489,3 +491,38 @@ def test_targets_that_are_not_classes_point_to_k_none(outputs, targets):
     with pytest.raises(ValueError, match="k=None") as raised:
         validate(AS_IS, TensorDataset(outputs, targets))
     assert "batch_size" not in str(raised.value)
+
+
+def test_a_function_that_takes_whole_samples_never_gets_rows_in_their_place():
+    def exact_match(outputs, labels):
+        return ((outputs.argmax(-1) == labels) | (labels == -100)).all(-1).float().mean()
+
+    tags = [
+        (torch.eye(3)[labels.clamp(max=1)], labels) for labels in (torch.tensor([[0, 1]]), torch.tensor([[0, 1, 2, 0]]))
+    ]
+    assert validate(AS_IS, tags, forward=per_position, metrics={"exact": exact_match}).metrics()["exact"] == 0.5
+
+    images = [(torch.randn(2, 3, side, side), torch.randint(3, (2, side, side))) for side in (4, 5)]
+    with pytest.raises(ValueError, match="whole samples, but their shapes differ"):
+        validate(AS_IS, images, forward=per_position, metrics={"worst": lambda outputs, _: outputs.flatten(1).min()})
+    assert "kappa" in validate(AS_IS, images, forward=per_position, metrics={"kappa": kappa}).metrics()
+
+
+def test_an_object_that_writes_to_the_outputs_changes_no_other_figure():
+    class Writing(Hits):
+        def update(self, outputs, labels):
+            super().update(outputs, labels)
+            outputs.zero_()
+
+    metrics = {"a": Writing(), "b": Writing(), "kappa": kappa}
+    figures = validate(AS_IS, DATA, metrics=metrics, criterion=nn.CrossEntropyLoss()).metrics()
+    assert (figures["b"], figures["kappa"], figures["criterion"]) == pytest.approx(
+        (figures["a"], KAPPA, figures["loss"])
+    )
+
+
+@pytest.mark.parametrize("data", [DataLoader(DATA, 30), list(DataLoader(DATA, 30))])
+def test_without_a_ranking_the_loader_says_how_many_samples_there_are(data):
+    options = {"k": None, "criterion": lambda loss, _: loss, "fast": True}
+    result = validate(AS_IS, data, forward=lambda _, batch: (functional.cross_entropy(*batch), None), **options)
+    assert (result.count, result.criterion) == (101, pytest.approx(functional.cross_entropy(X, Y).item()))

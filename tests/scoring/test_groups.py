@@ -36,8 +36,9 @@ def patients(rng, count, likeness, accuracy, is_even):
 
 @pytest.mark.parametrize(
     "count, likeness, accuracy, is_even",
-    [(20, 0.9, 0.7, True), (20, 0.3, 0.9, False), (50, 0.6, 0.8, False), (50, 0, 0.8, True), (200, 0.9, 0.95, False)],
-)
+    [(20, 0.9, 0.7, True), (20, 0.3, 0.9, False), (50, 0.6, 0.8, False), (50, 0, 0.8, True), (200, 0.9, 0.95, False),
+     (20, 0.9, 0.95, True)],
+)  # fmt: skip
 def test_false_alarms_are_near_5_percent_and_coverage_near_95(count, likeness, accuracy, is_even):
     rng, alarms, covered, covered_difference = np.random.default_rng(0), 0, 0, 0
     for _ in range(TRIALS):
@@ -47,8 +48,8 @@ def test_false_alarms_are_near_5_percent_and_coverage_near_95(count, likeness, a
         alarms += comparison.p_value < 0.05
         covered += low <= accuracy <= high
         covered_difference += comparison.interval[0] <= 0 <= comparison.interval[1]
-    assert 0.02 <= alarms / TRIALS <= 0.08
-    assert 0.92 <= covered / TRIALS <= 0.985 and 0.92 <= covered_difference / TRIALS <= 0.985
+    assert 0.015 <= alarms / TRIALS <= 0.065
+    assert 0.93 <= covered / TRIALS <= 0.99 and 0.93 <= covered_difference / TRIALS <= 0.995
 
 
 def test_the_p_value_counts_every_way_to_flip_the_groups():

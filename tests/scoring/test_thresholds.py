@@ -18,7 +18,7 @@ from support import noisy, score
 def test_thresholds_are_scikit_learns(positive, measure, target, scale, rounded, seed):
     outputs, labels = noisy(200, 2, seed)
     outputs = scale * (outputs.round() if rounded else outputs)
-    chances = (outputs.double().diff()[:, 0] * (1 if positive else -1)).sigmoid()
+    chances = outputs.softmax(1)[:, positive].double()
     precision, recall, thresholds = metrics.precision_recall_curve(labels == positive, chances)
     reaching = np.flatnonzero((recall if measure == "recall" else precision)[:-1] >= target)
     find = score(outputs, labels).threshold
@@ -28,16 +28,18 @@ def test_thresholds_are_scikit_learns(positive, measure, target, scale, rounded,
         return
     found, place = find(positive=positive, **{measure: target}), reaching[-1 if measure == "recall" else 0]
     assert (found.threshold, found.recall, found.precision) == pytest.approx(
-        (thresholds[place], recall[place], precision[place]), rel=1e-6, abs=0
+        (thresholds[place], recall[place], precision[place]), rel=1e-5, abs=0
     )
     assert (chances >= found.threshold).sum() == found.count
 
 
+@pytest.mark.parametrize("scale", [1, 5])
 @pytest.mark.parametrize("seed", range(20))
-def test_a_threshold_holds_for_probabilities_in_float32(seed):
+def test_a_threshold_holds_for_probabilities_in_float32(seed, scale):
     outputs, labels = noisy(200, 2, seed)
+    outputs *= scale
     result, chances = score(outputs, labels), outputs.softmax(1)
-    found, sure = result.threshold(positive=0, recall=0.9), result.threshold(accuracy=0.9)
+    found, sure = result.threshold(positive=0, recall=0.9 if seed % 2 else 0.2), result.threshold(accuracy=0.9)
     assert metrics.recall_score(labels == 0, chances[:, 0] >= found.threshold) == found.recall
     assert (chances.amax(1) >= sure.threshold).float().mean() == pytest.approx(sure.coverage)
 

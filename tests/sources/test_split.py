@@ -92,9 +92,13 @@ def test_a_class_of_two_groups_is_in_both_parts_and_one_of_one_group_in_training
     assert [set(data.tensors[1][part.indices].tolist()) for part in parts] == [{0, 1, 2}, {0, 1}]
 
 
-def test_targets_of_regression_are_split_by_group_alone():
-    data, groups = scans(50, lambda groups, rng: rng.random(len(groups)))
-    assert len(split(data, 0.3, groups=groups)[1]) / len(data) == pytest.approx(0.3, abs=0.02)
+@pytest.mark.parametrize("fraction", [0.05, 0.5])
+@pytest.mark.parametrize(
+    "label_of", [lambda groups, rng: rng.random(len(groups)), lambda groups, rng: 20 + groups % 70]
+)
+def test_with_very_many_labels_the_fraction_is_kept(label_of, fraction):
+    data, groups = scans(100, label_of)
+    assert len(split(data, fraction, groups=groups)[1]) / len(data) == pytest.approx(fraction, rel=0.25)
 
 
 @pytest.mark.parametrize("groups, message", [([0] * 6, "all samples are in one"), ([0, 1], "each of the dataset's 6")])

@@ -152,14 +152,17 @@ def samples_in(*values: Any) -> int:
     return 1
 
 
+class UnevenShapes(ValueError):
+    """The samples of some batches have another shape than those of others."""
+
+
 def concatenated(batches: Sequence[Any], order: Numbers | None) -> Any:
     """Join batches of one structure. Each part that has an entry for each of `order` is put in that order."""
     first = batches[0]
     if isinstance(first, Tensor | np.ndarray):
         tensors = [torch.atleast_1d(torch.as_tensor(batch)) for batch in batches]
-        shapes = sorted({tuple(tensor.shape[1:]) for tensor in tensors})
-        if len(shapes) > 1:
-            raise ValueError(f"samples of the shapes {shapes[0]} and {shapes[1]} cannot be joined; use a metric object")
+        if len({tensor.shape[1:] for tensor in tensors}) > 1:
+            raise UnevenShapes
         rows = torch.cat(tensors)
         return rows[order] if order is not None and len(order) == len(rows) else rows
     if any(map(_is_list_of_samples, batches)):

@@ -28,7 +28,7 @@ class Monitor:
         """Read the options `monitor` and `mode`. Refuse a figure that the pass cannot have."""
         if mode not in (None, "min", "max"):
             raise ValueError(f"mode must be 'min', 'max' or None, got {mode!r}")
-        measure = _default_measure(task) if measure is None else measure
+        measure = _default_measure(task, mode) if measure is None else measure
         is_higher_better = _direction_of(measure, task, may_have_auroc, mode)
         if is_higher_better is None:
             raise Question(
@@ -70,15 +70,17 @@ class Monitor:
         return min(stale, len(history) - warmup)
 
 
-def _default_measure(task: Task) -> str:
+def _default_measure(task: Task, mode: str | None) -> str:
     if task.scoring.is_ranked:
         return "loss"
-    if task.criterion.function is not None:
-        return "criterion"
     names = [name for metric in task.metrics for name in metric.directions()]
+    if task.criterion.function is not None:
+        if mode != "max":  # which is more likely meant for a metric
+            return "criterion"
+        names.append("criterion")
     if len(names) > 1:
         answers = [Answer({"monitor": name}, f"to keep the pass with the best {name}") for name in names]
-        raise Question("with k=None and no criterion, one of the metrics must decide which pass is best", *answers)
+        raise Question("with k=None, several figures could decide which pass is best", *answers)
     return names[0]
 
 
@@ -102,7 +104,8 @@ def _direction_of(measure: Measure, task: Task, may_have_auroc: bool, mode: str 
 
     # The keys of a metric that gives a dict are known only after a pass.
     owners = [name for name in own if name != "criterion" and str(measure).startswith(f"{name}_")]
-    if not owners and all(metric.name for metric in task.metrics):
+    may_be_in_collection = mode is not None and not all(metric.name for metric in task.metrics)
+    if not owners and not may_be_in_collection:
         raise _unknown(measure, [*ranked, *own])
     return own[max(owners, key=len)] if owners and stated is None else stated
 

@@ -9,13 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..loader_kinds import is_instance
 from ..processes import world_size
-from ..scoring.inputs import PADDING, beside
+from ..scoring.inputs import NO_LABEL, PADDING, beside, padding_for
 from ..scoring.metrics import Metric, check_names
 from ..scoring.result import FOR_TWO_CLASSES
-from .batches import CPU, Numbers, concatenated, count_bytes, in_float32, leaves, map_leaves, samples_in, to_device
+from .batches import (
+    CPU,
+    Numbers,
+    UnevenShapes,
+    concatenated,
+    copy_batch,
+    count_bytes,
+    in_float32,
+    leaves,
+    map_leaves,
+    samples_in,
+    to_device,
+)
 from .distributed.collectives import Ranks
 from .model.task import Form, Layout, Outputs, Scored, Task, device_of_outputs, targets_on
 
@@ -29,6 +42,10 @@ class _Kept(NamedTuple):
 
     outputs: Outputs
     layout: Layout
+
+
+class _CannotJoin(Exception):
+    """Ends the search for a form."""
 
 
 class MetricFeed:
@@ -58,10 +75,10 @@ class MetricFeed:
         if self._may_have_auroc and classes == 2 and not self._taken_names:
             self._taken_names = FOR_TWO_CLASSES
             check_names([name for one in self._task.metrics for name in one.directions()], True, self._taken_names)
-        outputs = scored.outputs
-        if self._streamed and self._task.criterion.may_read_model:
-            outputs = _copied(outputs)  # an object may hold on to them, and the criterion may then write to them
         for metric in self._streamed:
+            # Code of the user's may write to the outputs, which the others need too, or which an object holds on to.
+            is_at_risk = metric.may_read_model or self._task.criterion.may_read_model
+            outputs = _copied(scored.outputs) if is_at_risk else scored.outputs
             with _without_autocast(device_of_outputs(outputs.given)):
                 self._update(metric, outputs, scored.layout)
         if self._of_whole_set:
@@ -88,7 +105,7 @@ class MetricFeed:
         if metric not in self._objects:
             self._start(metric, outputs, layout)
             return
-        with _naming(metric):
+        with _naming(metric, self._task.scoring.ignore_index if layout.has_labels else None):
             given, targets = self._ready(self._forms[metric](outputs), layout)
             if samples_in(targets, given):
                 self._objects[metric].update(given, targets)
@@ -127,7 +144,7 @@ class MetricFeed:
         objects = {}
         for metric in self._streamed:
             if of_ranks := [state[metric.name] for state in states if metric.name in state]:
-                objects[metric] = metric.merged(of_ranks)
+                objects[metric] = metric.merged(of_ranks, self._objects.get(metric))
         return objects, [batch for of_rank in kept for batch in of_rank]
 
     def _value_on(self, kept: list[_Kept], metric: Metric, places: Numbers | None) -> Any:
@@ -135,14 +152,26 @@ class MetricFeed:
         order = None if places is None else np.argsort(places, kind="stable")
         first, layout = kept[0]
 
-        def call(form: Form) -> Any:
-            given, targets = zip(*(form(batch.outputs) for batch in kept), strict=True)
-            arguments = self._ready((concatenated(given, order), concatenated(targets, order)), layout)
+        def run(arguments: Arguments) -> Any:
             if not metric.is_object:
-                return metric.source(*arguments)
+                return metric.source(*self._ready(arguments, layout))
             fed = metric.new_object(CPU)
-            fed.update(*arguments)
+            fed.update(*self._ready(arguments, layout))
             return fed.compute()
+
+        def call(form: Form) -> Any:
+            batches = [form(batch.outputs) for batch in kept]
+            if layout.has_labels:
+                batches = _padded_to_one_length(batches, padding_for(self._task.scoring.ignore_index))
+            try:
+                given, targets = (concatenated(column, order) for column in zip(*batches, strict=True))
+            except UnevenShapes:
+                run(copy_batch(batches[0]))  # if it takes this form, then no other may stand in for it
+                raise _CannotJoin(
+                    f"{metric.title} takes whole samples, but their shapes differ, so they cannot be joined into one "
+                    "tensor. Use an object with update, compute and reset, which gets a batch at a time"
+                ) from None
+            return run((given, targets))
 
         return _first_taken(metric, self._forms_for(first, layout), call)[1]
 
@@ -171,6 +200,8 @@ def _first_taken(metric: Metric, forms: Sequence[Form], call: Callable[[Form], A
     for form in forms:
         try:
             return form, call(form)
+        except _CannotJoin as error:
+            raise ValueError(str(error)) from None
         except Exception as error:
             errors.append(error)
     causes = "\nIn another form: ".join(dict.fromkeys(f"{type(error).__name__}: {error}" for error in errors))
@@ -178,11 +209,13 @@ def _first_taken(metric: Metric, forms: Sequence[Form], call: Callable[[Form], A
 
 
 @contextmanager
-def _naming(metric: Metric) -> Iterator[None]:
+def _naming(metric: Metric, ignore_index: int | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{metric.title} failed. {type(error).__name__}: {error}") from error
+        hint = f"\nIf this batch has the ignored label {ignore_index}, give the metric that ignore_index too."
+        has_hint = ignore_index not in (None, NO_LABEL)
+        raise ValueError(f"{metric.title} failed. {type(error).__name__}: {error}{hint * has_hint}") from error
 
 
 def _without_autocast(device: Any) -> AbstractContextManager[Any]:
@@ -205,6 +238,24 @@ def _with_integer_targets(form: Form, outputs: Outputs) -> Arguments:
     return given, map_leaves(
         lambda leaf: leaf.long() if _is_float(leaf) and _is_whole(leaf) else leaf, targets_on(None, targets)
     )
+
+
+def _padded_to_one_length(batches: list[Arguments], padding: int) -> list[Arguments]:
+    """Pad texts as their collator would have, had they been one batch. Return any other batches as they are."""
+    if not all(map(_is_of_texts, batches)):
+        return batches
+    longest = max(labels.shape[1] for _, labels in batches)
+    padded = []
+    for scores, labels in batches:
+        missing = longest - labels.shape[1]
+        padded.append((pad(scores, (0, 0, 0, missing)), pad(labels, (0, missing), value=padding)))
+    return padded
+
+
+def _is_of_texts(batch: Arguments) -> bool:
+    scores, labels = batch
+    are_tensors = isinstance(scores, Tensor) and isinstance(labels, Tensor)
+    return are_tensors and labels.dtype == torch.int64 and labels.ndim == 2 and scores.shape[:-1] == labels.shape
 
 
 def _without_ignored(given: Any, labels: Tensor, ignore_index: int) -> Arguments:

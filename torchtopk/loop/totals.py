@@ -1,5 +1,6 @@
 """Adds up the batches of a pass, follows each row back to its place in the dataset, and builds the Result."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -18,7 +19,7 @@ from ..scoring.samples import Count, Counts, Samples
 from ..scoring.scorer import Kept, Scorer
 from ..scoring.statistics import relabel
 from ..scoring.sums import ClassSums, Unranked
-from .batches import Batch, Coverage, Numbers, class_indices, is_reordered, length_of, samples_in
+from .batches import Batch, Coverage, Numbers, class_indices, count_samples, is_reordered, length_of, samples_in
 from .data.source import Source, Timing
 from .metric_feed import MetricFeed
 from .model.task import Scored, Task
@@ -36,13 +37,15 @@ class Totals(Generic[Kept]):
         self._metrics = metrics if task.metrics else None
         self.loss = LossSums()
 
-    def add(self, scored: Scored, known_loss: LossSums | None = None) -> None:
-        """Add a batch. With `known_loss`, the criterion is not called."""
+    def add(self, scored: Scored, size: int | None = None, known_loss: LossSums | None = None) -> None:
+        """Add a batch. `size` is its number of samples, where no rows show it. `known_loss` replaces the criterion."""
+        if size is None and (self._unranked or scored.batch_loss):
+            size = samples_in(scored.outputs.targets, scored.outputs.given)
         if self._unranked is None:
             rows, classes = self._scorer.update(scored.rows, scored.labels)
             count, width = rows.shape[0], max(2, rows.shape[1])
         else:
-            count, width = samples_in(scored.outputs.targets, scored.outputs.given), 0
+            count, width = size or 0, 0
             self._unranked.rows += count
         if not count:
             return
@@ -53,7 +56,7 @@ class Totals(Generic[Kept]):
         if known_loss is not None:
             self.loss = self.loss.plus(known_loss)
         elif scored.batch_loss is not None:
-            self.loss = self.loss.plus(scored.batch_loss())
+            self.loss = self.loss.plus(scored.batch_loss(size or 0))
         elif criterion.function is not None:
             ignore_index = self._task.scoring.ignore_index
             self.loss = self.loss.plus(criterion.exact_sums(rows, scored.labels, classes, ignore_index))
@@ -72,6 +75,8 @@ class Trace:
     def __init__(self, task: Task, is_needed: bool) -> None:
         self._needs_evidence = not task.keeps_order and task.scoring.is_ranked
         self._is_lost = not is_needed
+        self._notes_sizes = not task.scoring.is_ranked
+        self._unscored_sizes: deque[int | None] = deque()
         self._index = Column()
         self._labels = Column()
         self._sizes: list[int] = []  # of the batches whose labels were noted
@@ -86,7 +91,14 @@ class Trace:
                 self._index.append(batch.index)
                 if self._needs_evidence:
                     self._note(label_of(batch.data) if batch.labels is None else batch.labels)
+            if self._notes_sizes:
+                is_counted = batch.index is not None and len(batch.index)
+                self._unscored_sizes.append(length_of(batch.index) if is_counted else count_samples(batch.data))
             yield batch.data
+
+    def next_size(self) -> int | None:
+        """Return how many samples the next batch to be scored was loaded with. It is noted only under `k=None`."""
+        return self._unscored_sizes.popleft() if self._notes_sizes else None
 
     def places(self) -> Numbers | None:
         """Return the dataset index of each sample that was loaded, or None if one is not known."""

@@ -39,7 +39,7 @@ class Tracker:
             outputs = map_leaves(lambda leaf: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, outputs)
         scored = self._reader.read(outputs, targets, self._layout_for(outputs, targets))
         if loss is not None:
-            self._totals.add(scored, LossSums.of_batch(loss, samples_in(targets, outputs), criterion.is_sum))
+            self._totals.add(scored, None, LossSums.of_batch(loss, samples_in(targets, outputs), criterion.is_sum))
         elif scored.batch_loss is not None:  # it may count what it sees, or draw random numbers
             isolated(partial(self._totals.add, scored), criterion.modules, [], device_of_outputs(outputs))
         else:

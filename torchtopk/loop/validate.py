@@ -111,7 +111,7 @@ def run_pass(
             batches = trace.following(share.watching(loaded))  # both take notes, and change nothing
             plan = _plan(step, batches, options, ranks)
             for batch in plan.batches:
-                totals.add(plan.step(batch))
+                totals.add(plan.step(batch), trace.next_size())
 
         outcome = outcome_of(totals, trace, source, info, plan.is_fast)
         if ranks is not None:

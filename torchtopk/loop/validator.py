@@ -14,8 +14,8 @@ from ..files import StrPath
 from ..processes import rank
 from ..scoring.criterion import LossFunction
 from ..scoring.inputs import positive
-from ..scoring.metrics import Metrics
-from ..scoring.result import Result
+from ..scoring.metrics import Metrics, check_names
+from ..scoring.result import FOR_TWO_CLASSES, Result
 from .data.cache import Cache, cache_for
 from .data.source import check_data
 from .history import Monitor, Row, best_row, count_since_best, is_overfitting
@@ -113,6 +113,8 @@ class Validator:
         self.steps = 0
         classes = describe(data).classes
         may_have_two_classes = classes is None or len(classes) == 2 or not self._task.keeps_order
+        if samples and self._task.scoring.is_ranked and len(classes or ()) == 2:
+            check_names([name for metric in self._task.metrics for name in metric.directions()], True, FOR_TWO_CLASSES)
         self._monitor = Monitor.of(monitor, mode, self._task, may_have_auroc=samples and may_have_two_classes)
         self.monitor = self._monitor.measure
         self._may_advise_cache = cache == "auto" and not isinstance(data, Iterator) and rank() == 0

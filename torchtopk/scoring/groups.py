@@ -49,6 +49,8 @@ def _key(group: Any) -> Hashable:
     """A tensor is equal to no other as a key, and neither is NaN, which pandas has for an empty cell."""
     if isinstance(group, Tensor):
         return group.item()
+    if isinstance(group, list):  # a row of a table, of one column or several
+        return _key(group[0]) if len(group) == 1 else tuple(group)
     return None if isinstance(group, float) and group != group else group
 
 
@@ -59,8 +61,11 @@ class Dependence(NamedTuple):
     quantile: float  # in place of the normal distribution's 1.96, since the spread is estimated from few groups
 
 
-def dependence_of(values: NDArray[Any], group_of_row: Numbers) -> Dependence:
-    """Compare the spread of the groups' sums with that which independent values would give."""
+def dependence_of(values: NDArray[Any], group_of_row: Numbers, unseen: float = 0) -> Dependence:
+    """Compare the spread of the groups' sums with that which independent values would give.
+
+    A few mistakes say little of how they cluster. `unseen` is how many more to assume that each take in a whole group.
+    """
     sizes = np.bincount(group_of_row)
     if len(sizes) < 2:
         raise ValueError("groups needs at least two groups, since the interval comes from how they differ")
@@ -68,11 +73,15 @@ def dependence_of(values: NDArray[Any], group_of_row: Numbers) -> Dependence:
     effective_groups = 1 / np.square(shares).sum()  # fewer than there are, if some are much larger than others
     quantile = _student_quantile(max(1, round(effective_groups) - 1))
     centred = values - values.mean()
-    if not centred.any():  # nothing shows how alike a group's samples are, so assume that they are copies
-        return Dependence(len(values) / effective_groups, quantile)
+    spread = np.square(centred).sum()  # about the number of mistakes, where they are few
     # Dividing by 1 - share makes up for each group's own part in the mean.
     between_groups = (np.square(np.bincount(group_of_row, centred)) / (1 - shares)).sum()
-    return Dependence(max(1.0, between_groups / np.square(centred).sum()), quantile)
+    if_copies = len(values) / effective_groups
+    if not spread:
+        return Dependence(if_copies, quantile)
+    seen = max(1.0, between_groups / spread)
+    evidence = spread / seen
+    return Dependence((evidence * seen + unseen * if_copies) / (evidence + unseen), quantile)
 
 
 def sign_flip_test(changes: NDArray[Any], group_of_row: Numbers) -> float:

@@ -26,6 +26,11 @@ class LabelError(ValueError):
     """Says that a label is not one class. Its cause is in the labels, so no advice on batching is added to it."""
 
 
+def padding_for(ignore_index: int) -> int:
+    """Return the label that marks padding for the user's code."""
+    return PADDING if ignore_index == NO_LABEL else ignore_index
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether Python can look at the values without waiting for a device."""
     return tensor.is_cpu

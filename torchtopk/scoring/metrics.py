@@ -62,12 +62,8 @@ class Metric:
         return {_joined(self.name, key): getattr(member, "higher_is_better", None) for key, member in members}
 
     def new_object(self, device: torch.device | None) -> Any:
-        """Return a copy of the object for one pass, on the device. One that holds the model stays where it is."""
-        made = _copy_of(self.source, self.shared)
-        holds_model = isinstance(made, nn.Module) and not set(made.modules()).isdisjoint(self.shared)
-        if device is not None and hasattr(made, "to") and not holds_model:
-            made.to(device)
-        return made
+        """Return a copy of the object for one pass, on the device."""
+        return _on(device, _copy_of(self.source, self.shared)[0], self.shared)
 
     def state_of(self, fed: Any) -> Any:
         """Return what another rank needs in order to merge the copy `fed`."""
@@ -75,14 +71,14 @@ class Metric:
             return fed.state_dict()
         return [part.metric_state for part in _torchmetrics_in(fed, self.shared)]
 
-    def merged(self, states: list[Any]) -> Any:
-        """Return a copy, on the CPU, that holds the states of several ranks."""
+    def merged(self, states: list[Any], own: Any) -> Any:
+        """Return an object on the CPU that holds the states of several ranks. `own` is this rank's, or None."""
         if _is_torcheval(self.source):
             first, *others = copies = [self.new_object(torch.device("cpu")) for _ in states]
             for one, state in zip(copies, states, strict=True):
                 one.load_state_dict(state)
             return first.merge_state(others)
-        merged = self.new_object(torch.device("cpu"))
+        merged = _on(torch.device("cpu"), self.new_object(None) if own is None else own, self.shared)
         for part, *of_ranks in zip(_torchmetrics_in(merged, self.shared), *states, strict=True):
             _load_merged(part, of_ranks)
         return merged
@@ -132,13 +128,26 @@ def _read_one(name: str, source: Any, shared: list[nn.Module]) -> Metric:
     if not _is_object(source):
         return Metric(name, source)
     try:
-        private = _copy_of(source, shared)
+        private, parts = _copy_of(source, shared)
     except TypeError as error:  # as for an open file or a process group
         raise TypeError(f"metrics[{name!r}] must be copied, so as not to disturb yours, but: {error}") from error
     private.reset()
-    for part in _torchmetrics_in(private, shared):
-        part.distributed_available_fn = _never  # its own sync would wait for ranks that are not validating
+    for part in parts:
+        if is_instance(part, "torchmetrics", "Metric"):
+            part.distributed_available_fn = _never  # its own sync would wait for ranks that are not validating
     return Metric(name, private, shared)
+
+
+def _on(device: torch.device | None, made: Any, shared: Sequence[nn.Module]) -> Any:
+    """Move the object, unless that would move the model that it holds."""
+    holds_model = isinstance(made, nn.Module) and any(_is_among(shared, part) for part in made.modules())
+    if device is not None and hasattr(made, "to") and not holds_model:
+        made.to(device)
+    return made
+
+
+def _is_among(modules: Sequence[nn.Module], part: nn.Module) -> bool:
+    return any(part is module for module in modules)  # not `in`, since `==` on a metric makes a new metric
 
 
 def _never() -> bool:
@@ -163,13 +172,9 @@ def _is_torcheval(source: Any) -> bool:
 
 def _torchmetrics_in(source: Any, shared: Sequence[nn.Module]) -> list[Any]:
     """Return the torchmetrics objects that `source` is or holds, less any that it reaches through the model."""
-    if is_instance(source, "torchmetrics", "Metric"):
-        found, held = [source], source.children()
-    elif isinstance(source, nn.Module):
-        found, held = [], () if source in shared else source.children()
-    else:  # an object of the user's own
-        found, held = [], [part for part in getattr(source, "__dict__", {}).values() if isinstance(part, nn.Module)]
-    return found + [inner for part in held for inner in _torchmetrics_in(part, shared)]
+    own = [source] if is_instance(source, "torchmetrics", "Metric") else []
+    held = [part for part in source.children() if not _is_among(shared, part)]
+    return own + [inner for part in held for inner in _torchmetrics_in(part, shared)]
 
 
 def _load_merged(metric: Any, states: list[dict[str, Any]]) -> None:
@@ -181,15 +186,19 @@ def _load_merged(metric: Any, states: list[dict[str, Any]]) -> None:
         values = [state[name] for state in states]
         if isinstance(values[0], list):
             joined: Any = list(chain.from_iterable(values))
+        elif getattr(reduce, "__name__", "") == "dim_zero_cat":  # their lengths may differ
+            joined = reduce(values)
         else:
             joined = torch.stack(values) if reduce is None else reduce(torch.stack(values))
         setattr(metric, name, joined)
     metric._update_count = 1  # or else it warns that it was never updated
 
 
-def _copy_of(source: Any, shared: Sequence[nn.Module]) -> Any:
+def _copy_of(source: Any, shared: Sequence[nn.Module]) -> tuple[Any, list[Any]]:
+    """Return a deep copy, and every object that was made for it."""
+    copies: dict[int, Any] = {id(module): module for module in shared}
     with _CopyWithoutGraph():
-        return copy.deepcopy(source, {id(module): module for module in shared})
+        return copy.deepcopy(source, copies), list(copies.values())
 
 
 class _CopyWithoutGraph(TorchFunctionMode):

@@ -65,7 +65,7 @@ class Result:
     (1.0, 1.0)
 
     `validate`, `Validator`, `Tally` and `read_predictions` return one. It is immutable, on the CPU and picklable. It
-    prints as one line, and shows as a table in a notebook.
+    prints as one line, and shows as a table in a notebook. Two are equal if their figures are, whatever their times.
 
     Its tables are lists of dicts, which print in columns and go into `pandas.DataFrame` as they are. Under `k=None` it
     has only `criterion`, `metrics()`, the counts and the times. See docs/numbers.md for how each figure is defined.
@@ -287,7 +287,7 @@ class Result:
         if groups is None:
             return statistics.wilson(self.count_hits(k), self.count)
         found = find_groups(self.samples.index, groups, self._size)
-        effect, quantile = dependence_of(self.hits(k).numpy(), found.of_row)
+        effect, quantile = dependence_of(self.hits(k).numpy(), found.of_row, unseen=0.5)
         return statistics.wilson(self.count_hits(k) / effect, self.count / effect, quantile)
 
     def threshold(
@@ -478,6 +478,12 @@ class Result:
             **{name: getattr(self, name) for name in ("num_classes", "outputs", "invalid", "ignored", "label_sets")},
             **({"positive_class": self._name_of(1)} if self._has_auroc else {}),
         }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Result) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash((self.k, self.count))
 
     def __str__(self) -> str:
         return wording.one_line(self)

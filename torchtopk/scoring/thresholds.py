@@ -78,7 +78,8 @@ def for_class(samples: Samples, positive: int, name: str, measure: str, target: 
     if not is_positive.any():
         raise ValueError(f"there are no samples of class {name}, so it has no recall or precision")
     log_odds = samples.log_odds() if positive else -samples.log_odds()
-    curve = _curve_of(log_odds.sigmoid().numpy(), is_positive)
+    # In float32, as the threshold will be applied. There, probabilities near 1 round to one value.
+    curve = _curve_of(log_odds.float().sigmoid().double().numpy(), is_positive)
     recall, precision = curve.positives / is_positive.sum(), curve.positives / (curve.positives + curve.negatives)
     if measure == "recall":
         place = _places_reaching(recall, target, f"recall for class {name}")[0]

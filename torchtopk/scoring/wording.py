@@ -16,6 +16,11 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def figure(value: float) -> str:
+    """Give four decimals, or an exponent for a value that those would hide."""
+    return f"{value:.3e}" if 0 < abs(value) < 0.001 else f"{value:.4f}"
+
+
 def percent(result: "Result", k: int) -> str:
     shown = f"{result.accuracy[k]:.2%}"
     return f"{shown} (trivial)" if k in result.trivial else shown
@@ -34,7 +39,7 @@ def other_figures(result: "Result") -> dict[str, str]:
         positive = f"(positive: {result._name_of(1)[:_LONGEST_NAME]})"
         titles |= {"auroc": f"AUROC {positive}", "average_precision": f"avg. precision {positive}"}
     for name, value in result._measures().items():
-        shown[titles.get(name, name)] = f"{value:.2%}" if titles.get(name) == "balanced" else f"{value:.4f}"
+        shown[titles.get(name, name)] = f"{value:.2%}" if titles.get(name) == "balanced" else figure(value)
     return shown
 
 
@@ -72,7 +77,7 @@ def one_line(result: "Result") -> str:
     if result.k and not result.label_sets:
         parts.append(f"loss {result.loss:.4f}")
     figures = result._own_figures if result.k else result._measures()
-    parts += [f"{printable(name)} {value:.4f}" for name, value in figures.items()]
+    parts += [f"{printable(name)} {figure(value)}" for name, value in figures.items()]
     parts.append(coverage(result))
     remark = caution(result)
     return "  ".join(parts if remark is None else [*parts, f"({remark})"])

@@ -16,6 +16,8 @@ from ..scoring.groups import Numbers, find_groups
 
 Transform = Callable[[Any], Any]
 
+_FEW_CLASSES = 10  # up to so many, a class in both parts matters more than the exact fraction
+
 
 def split(
     dataset: Any, fraction: float, *, seed: int = 0, groups: Any = None, transform: Transform | None = None
@@ -75,8 +77,9 @@ def _hold_out_groups(
         raise ValueError("cannot split by group: all samples are in one")
     group_of_item = torch.randperm(count, generator=generator, device="cpu").numpy()[group_of_item]
     held_out = np.isin(group_of_item, _choose_groups(classes, group_of_item, fraction))
-    if not held_out.any() or (held_out.mean() < fraction / 2 and classes.max() > count / 2):
-        # Few groups could be spared, since most have a label of their own, as in regression. Go by size alone.
+    is_far_off = abs(held_out.mean() - fraction) > fraction / 4
+    if not held_out.any() or (is_far_off and classes.max() >= _FEW_CLASSES):
+        # So many labels cannot all be in both parts, as with ages or in regression. Go by size alone.
         return np.isin(group_of_item, _choose_groups(np.zeros_like(classes), group_of_item, fraction))
     return held_out
 

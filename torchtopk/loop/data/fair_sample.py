@@ -4,6 +4,7 @@ The first batches would not: those of an image folder are all of one class, and 
 """
 
 import copy
+import operator
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -33,28 +34,39 @@ _SEED = 0
 
 
 def fair_plan(sampler: Any, dataset: Any, count: int) -> Plan | None:
-    """Plan `count` batches in place of the sampler's. Return None if it has no more than that, or may be endless."""
+    """Plan `count` batches in place of the sampler's. Return None where its first batches have to do."""
     length = length_of(sampler)
-    if length is None or length <= count:
+    if length is not None and length <= count:
         return None
+    plan = None
     batching = sampler.batch_sampler if is_share(sampler) else sampler
-    if type(batching) is BatchSampler:
-        return _of_samples(sampler, batching, dataset, count)
-    return _of_whole_batches(sampler, length, count) if length <= MAX_SAMPLES else None
+    if length is not None and type(batching) is BatchSampler:
+        plan = _of_samples(sampler, batching, dataset, count)
+    if plan is None and length is not None and length <= MAX_SAMPLES:
+        plan = _of_whole_batches(sampler, length, count)
+    if plan is None:
+        _warn_of_first_batches("sampler whose indices cannot be listed")
+    return plan
 
 
 def fair_batches(data: Any, count: int) -> Any:
     """Return `count` batches from across a list of them. Other data can only be read from its start."""
-    if type(data) in (list, tuple):
-        return [data[place] for place in _evenly_spread(len(data), count)]
-    loader = find_loader(data)
-    if loader is not None and not isinstance(loader.dataset, IterableDataset) and count < (length_of(data) or 0):
-        warnings.warn(
-            f"max_batches takes the first batches of a {type(data).__name__}, which may not stand for the whole set. "
-            "For a fair sample, pass a plain DataLoader, and do the rest of the work in forward",
-            stacklevel=2,
-        )
+    loader, length = find_loader(data), length_of(data) or 0
+    if length <= count:
+        return data
+    if loader is None and hasattr(data, "__getitem__"):
+        return [data[place] for place in _evenly_spread(length, count)]
+    if loader is not None and not isinstance(loader.dataset, IterableDataset):
+        _warn_of_first_batches(type(data).__name__)
     return data
+
+
+def _warn_of_first_batches(what: str) -> None:
+    warnings.warn(
+        f"max_batches takes the first batches of a {what}, which may not stand for the whole set. For a fair sample, "
+        "pass a plain DataLoader or its dataset",
+        stacklevel=2,
+    )
 
 
 def _of_samples(sampler: Any, batching: BatchSampler, dataset: Any, count: int) -> Plan | None:
@@ -87,8 +99,10 @@ def _keys_of(sampler: Any) -> range | Numbers | None:
         return torch.nonzero(sampler.weights)[:, 0].cpu().numpy()
     if len(sampler) > MAX_SAMPLES:
         return None
-    keys = Plan(_drawn(sampler, len(sampler))).keys
-    return None if keys is None else np.unique(keys)
+    try:
+        return np.unique(np.fromiter(map(operator.index, _drawn(sampler, len(sampler))), np.int64))
+    except TypeError:
+        return None
 
 
 def _in_proportion(keys: range | Numbers, dataset: Any, count: int) -> Numbers:

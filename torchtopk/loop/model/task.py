@@ -22,7 +22,7 @@ from ...scoring.inputs import PADDING, Labels, as_tensor, forward_hint, read_out
 from ...scoring.metrics import Metric, read_metrics
 from ...scoring.outputs import ScorePicker, is_plain_numbers, logits_in
 from ...scoring.settings import Scoring
-from ..batches import HALF_PRECISION, copy_batch, in_float32, is_pair, leaves, samples_in, to_device
+from ..batches import HALF_PRECISION, copy_batch, in_float32, is_pair, leaves, to_device
 from ..options import Context, Forward, Options
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
@@ -197,7 +197,7 @@ class Scored(NamedTuple):
     labels: Any
     outputs: Outputs
     layout: Layout
-    batch_loss: Callable[[], LossSums] | None  # calls the criterion. Call it last: it may write to the outputs.
+    batch_loss: Callable[[int], LossSums] | None  # takes the batch's size. Call it last: it may write to the outputs.
 
 
 class PassPlan(NamedTuple):
@@ -281,9 +281,9 @@ class OutputReader:
         self._settled[layout] = layout.settled(self._task.model, first)
         return self._settled[layout]
 
-    def _batch_loss(self, outputs: Outputs, layout: Layout) -> LossSums:
+    def _batch_loss(self, outputs: Outputs, layout: Layout, size: int) -> LossSums:
         if layout in self._criterion_forms:
-            return self._loss_in_form(self._criterion_forms[layout], outputs)
+            return self._loss_in_form(self._criterion_forms[layout], outputs, size)
         ignored = self._task.criterion.ignore_index
         forms = layout.criterion_forms(self._call_criterion, outputs, PADDING if ignored is None else ignored)
         # Outputs from under autocast may reach `track` after the block, where a loss with float32 weights fails.
@@ -292,7 +292,7 @@ class OutputReader:
         errors = []
         for form in forms:
             try:
-                loss = self._loss_in_form(form, outputs)
+                loss = self._loss_in_form(form, outputs, size)
             except Exception as error:  # as when it wants the scores alone, and the model returns a tuple
                 errors.append(error)
                 continue
@@ -300,9 +300,8 @@ class OutputReader:
             return loss
         raise errors[-1] from errors[0] if len(errors) > 1 else None
 
-    def _loss_in_form(self, form: Form, outputs: Outputs) -> LossSums:
+    def _loss_in_form(self, form: Form, outputs: Outputs, size: int) -> LossSums:
         given, targets = form(outputs)
-        size = samples_in(outputs.targets, outputs.given)
         return self._task.criterion.batch_sums(self._call_criterion(given, targets), targets, size)
 
     def _call_criterion(self, given: Any, targets: Any) -> Any:

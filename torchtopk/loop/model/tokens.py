@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...datasets import label_of
-from ...scoring.inputs import NO_LABEL, OWN_ROWS_HINT, PADDING, as_tensor, beside
+from ...scoring.inputs import OWN_ROWS_HINT, PADDING, as_tensor, beside, padding_for
 from ...scoring.outputs import ScorePicker
 from ..batches import map_leaves
 from .task import Form, Forwarded, Layout, Outputs, call, labels_of, whole_forms
@@ -111,7 +111,7 @@ class _NextToken(Layout):
 
     def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
         rows = partial(self.rows_and_classes, ignore_index=ignore_index)
-        return [rows, partial(self._shifted, padding=_padding_for(ignore_index))]
+        return [rows, partial(self._shifted, padding=padding_for(ignore_index))]
 
     def _shifted(self, outputs: Outputs, padding: int) -> tuple[Tensor, Tensor]:
         """Return whole texts, with each position's scores beside the token that follows it."""
@@ -175,7 +175,7 @@ class _PerPosition(Layout):
         return [rows, *whole] if self._looks_classes_first(first) else [*whole, rows]
 
     def metric_forms(self, first: Outputs, ignore_index: int) -> list[Form]:
-        labels_in = partial(_masked_labels, padding=_padding_for(ignore_index)) if self.reads_mask else _labels_in
+        labels_in = partial(_masked_labels, padding=padding_for(ignore_index)) if self.reads_mask else _labels_in
         whole, rows = whole_forms(first, labels_in), partial(self.rows_and_classes, ignore_index=ignore_index)
         return [rows, *whole] if self._looks_classes_first(first) else [*whole, rows]
 
@@ -198,10 +198,6 @@ class _PerPosition(Layout):
                 f"got labels of shape {tuple(labels.shape)}. {OWN_ROWS_HINT}"
             )
         return fitting
-
-
-def _padding_for(ignore_index: int) -> int:
-    return PADDING if ignore_index == NO_LABEL else ignore_index
 
 
 def _masked_labels(targets: Any, padding: int) -> Tensor:
