@@ -5,7 +5,7 @@ import subprocess
 import sys
 from functools import partial
 
-from torchtopk.sources.classes import imagenet_lines
+from torchtopk.sources.labels.class_list import imagenet_lines
 
 from .data import jpeg_folder
 from .timing import race

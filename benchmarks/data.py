@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import torchtopk
-from torchtopk.sources.classes import imagenet_lines
+from torchtopk.sources.labels.class_list import imagenet_lines
 
 SAMPLE = Path(__file__).parent.parent / "examples" / "fashion-mnist-sample"
 SCRATCH = tempfile.TemporaryDirectory()

@@ -57,9 +57,9 @@ INTERNAL = {
     "Cache": "pixels over",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",
-    "ImageSet": "matched label_source class_source describe image_list check_outputs",
-    "Model": "preprocessing known_classes outputs count_image_outputs",
-    "Recipe": "size mean std crop interpolation grey squash resize upright",  # listed as its parameters
+    "ImageSet": "reading assumed label_source describe image_list read_packed check_outputs",
+    "Model": "preprocessing known_classes is_multi_label training classes_for count_image_outputs",
+    "Recipe": "size mean std crop interpolation grey squash resize upright resizes channels",  # its parameters
 }
 
 

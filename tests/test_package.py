@@ -74,8 +74,8 @@ def imported_parts(path):
     return {f"{name}.".split(".")[1] for name in names if name.partition(".")[0] == "torchtopk"}
 
 
-BASE = {"recipes", "questions", "torch_internals", "loader_kinds"}
-SHARED = BASE | {"scoring", "datasets", "files", "transforms", "processes"}
+BASE = {"recipes", "questions", "torch_internals", "loader_kinds", "files"}
+SHARED = BASE | {"scoring", "datasets", "files", "transforms", "decoding", "probe", "processes"}
 
 
 @pytest.mark.parametrize("layer", ["loop", "views", "sources", *sorted(SHARED)])
@@ -143,6 +143,17 @@ def test_a_stored_validator_of_format_3_resumes():
     result = validator.run()
     tracked = [validator.history[1][f"train_{name}"] for name in ("loss", "top1", "criterion")]
     assert validator.best["step"] == 0 and tracked == pytest.approx([result.loss, 2 / 3, 0.25])
+
+
+def test_a_stored_best_checkpoint_of_format_2_proves_its_model(command, tmp_path):
+    save_images(tmp_path, ["red/a.png", "blue/b.png", "green/c.png"])
+    status, out, _ = command("eval", STORED / "best-2.pt", "--model", "support:colour_model", "--data", tmp_path)
+    assert status == 0 and "resize 8x6 (bilinear, on floats)" in out and re.search(r"top-1 +100.00%.*100.00%\n", out)
+    (tmp_path / "net.py").write_text(
+        "import support, torch\nbuild = lambda: support.colour_model().append(torch.nn.Tanh())"
+    )
+    with pytest.raises(torchtopk.Question, match="not the model that was saved"):
+        torchtopk.load_model(f"{tmp_path}/net.py:build", STORED / "best-2.pt")
 
 
 def test_a_stored_best_checkpoint_of_format_1_is_scored_with_no_flag(command, tmp_path):

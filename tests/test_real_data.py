@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from torchtopk import ImageSet, load_dataset, load_model
-from torchtopk.sources.classes import imagenet_lines
+from torchtopk.sources.labels.class_list import imagenet_lines
 
 REFERENCE = {
     "timm/resnet18.a1_in1k": ([167, 191, 196], 0.6979),

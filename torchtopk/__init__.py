@@ -14,12 +14,12 @@ from .scoring.result import Result
 from .scoring.samples import Predictions, Samples
 from .scoring.tally import Tally
 from .scoring.thresholds import Threshold
-from .sources.checkpoints import Loaded, load_checkpoint
-from .sources.datasets import load_dataset
-from .sources.image_files import ImageFiles
-from .sources.images import ImageSet
-from .sources.model import Model
-from .sources.models import load_model
+from .sources.images.builtin import load_dataset
+from .sources.images.image_files import ImageFiles
+from .sources.images.image_set import ImageSet
+from .sources.models.checkpoint import Loaded, load_checkpoint
+from .sources.models.load import load_model
+from .sources.models.model import Model
 from .sources.predictions import read_predictions
 from .sources.split import split
 from .views.curves import plot_calibration

@@ -2,11 +2,13 @@
 
 import bisect
 import copy
+import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ _PATH_LISTS = (
     "_image_files",
     "_images",
 )
+_HASHED_ITEMS = 4
+_IMAGE_NAME = re.compile(r"\.(jpe?g|png|bmp|tiff?|webp)$", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\w\.[A-Za-z][A-Za-z0-9]{1,4}$")
 
 LabelSets = Sequence[Sequence[int] | None]  # None for an item that has just its one label
@@ -61,6 +65,10 @@ class DescribedDataset(Dataset[Any]):
     def describe(self) -> DatasetInfo:
         raise NotImplementedError
 
+    def read_packed(self, index: int) -> bytes | None:
+        """Return the bytes of an image that is no file of its own."""
+        return None
+
     def image_list(self) -> ImageList | None:
         """None where an item may be anything but `transform(image)` and its label."""
         return None
@@ -86,15 +94,58 @@ def describe(dataset: Any) -> DatasetInfo:
     )
 
 
-def _listed_paths(dataset: Any) -> Sequence[str] | None:
-    for name in _PATH_LISTS:
-        listed = getattr(dataset, name, None)
-        if not isinstance(listed, list | tuple) or not listed or not isinstance(dataset, Sized):
-            continue
-        first = _path_in(listed[0])
-        if len(listed) == len(dataset) and isinstance(first, str | os.PathLike) and _FILE_NAME.search(str(first)):
-            return _RelativePaths(list(listed), getattr(dataset, "root", None))
-    return None
+def _listed_paths(dataset: Any) -> "_RelativePaths | None":
+    """Find the dataset's list of files: under a usual name, or else as its only attribute of that kind."""
+    usual = (getattr(dataset, name, None) for name in _PATH_LISTS)
+    listed = next((one for one in usual if _lists_files_of(dataset, one)), None)
+    if listed is None:
+        found = [one for one in getattr(dataset, "__dict__", {}).values() if _lists_files_of(dataset, one)]
+        listed = found[0] if len(found) == 1 and _IMAGE_NAME.search(str(_path_in(found[0][0]))) else None
+    return None if listed is None else _RelativePaths(list(listed), getattr(dataset, "root", None))
+
+
+def _lists_files_of(dataset: Any, listed: Any) -> bool:
+    if not isinstance(listed, list | tuple) or not listed or not isinstance(dataset, Sized):
+        return False
+    first = _path_in(listed[0])
+    return isinstance(first, str | os.PathLike) and bool(_FILE_NAME.search(str(first))) and len(listed) == len(dataset)
+
+
+def file_of(dataset: Any, index: int) -> str | None:
+    """Return the file of an item, if its dataset lists one that exists, as it is or in a folder that it holds."""
+    part, place = locate(dataset, index)
+    paths = _listed_paths(part)
+    if paths is None:
+        return None
+    folders = [one for one in getattr(part, "__dict__", {}).values() if isinstance(one, str | os.PathLike)]
+    files = (os.path.join(folder, paths[place]) for folder in [*folders, ""])
+    return next(filter(os.path.isfile, files), None)
+
+
+def fingerprint_of(dataset: Any) -> str | None:
+    """Return a hash that two datasets of the same images share, in any order. Return None if it cannot be made."""
+    paths = describe(dataset).paths
+    names = [] if paths is None else [path.split("/")[:-3:-1] for path in paths]  # each file's name, then its folder's
+    in_order = sorted(range(len(names)), key=names.__getitem__) if names else range(len(dataset))
+    digest = hashlib.sha256(repr([len(dataset), [names[index][0] for index in in_order if names]]).encode())
+    for index in in_order[:: len(in_order) // _HASHED_ITEMS + 1]:
+        content = _content_of(dataset, index)
+        if content is None:
+            return None
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _content_of(dataset: Any, index: int) -> bytes | None:
+    """Return the bytes of an item's file, or of its pixels where they are held in an array, as torchvision's are."""
+    part, place = locate(dataset, index)
+    packed = part.read_packed(place) if isinstance(part, DescribedDataset) else None
+    if packed is not None:
+        return packed
+    if file := file_of(part, place):
+        return Path(file).read_bytes()
+    pixels = getattr(part, "data", None)
+    return _as_array(pixels[place]).tobytes() if isinstance(pixels, Tensor | np.ndarray) else None
 
 
 def _path_in(entry: Any) -> Any:

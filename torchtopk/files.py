@@ -9,13 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 StrPath = str | os.PathLike[str]
 Stamp = tuple[int, int, int, int]
 
+_DRAFT_PREFIX = ".torchtopk-"
 _TICK = 0.02  # seconds within which two writes may get one time stamp
 _COARSE_TICK = 2.0  # on a file system whose stamps have no fractions
 
@@ -28,8 +29,8 @@ def check_writable(path: StrPath) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {path.parent} does not exist")
     if not _is_stream(path):
-        with _explained(path), _draft(path) as draft:
-            draft.touch()
+        with _explained(path), _draft(path):
+            pass
 
 
 @contextmanager
@@ -45,6 +46,7 @@ def replacing(
             with path.open(mode, **text) as file:
                 yield file
             return
+        _remove_abandoned_drafts(path.resolve().parent)
         with _draft(path) as draft:
             with draft.open(mode, **text) as file:
                 if path.exists():
@@ -68,6 +70,28 @@ def _set_aside(path: Path) -> None:
     print(f"torchtopk: kept the earlier {path} as {aside.name}", file=sys.stderr)
 
 
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Remove the drafts that killed processes have left. One that is still in use is locked."""
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*.part"):
+        with suppress(OSError), _locked(draft):
+            draft.unlink()
+
+
+def _locked(file: Path) -> AbstractContextManager[Any]:
+    """Open the file under a lock, or raise OSError. Windows needs none, since it removes no file that is open."""
+    if sys.platform == "win32":
+        return nullcontext()
+    import fcntl
+
+    opened = file.open("r+b")
+    try:
+        fcntl.flock(opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        opened.close()
+        raise
+    return opened
+
+
 def _is_stream(path: Path) -> bool:
     """A pipe or a device, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
@@ -75,7 +99,8 @@ def _is_stream(path: Path) -> bool:
 
 @contextmanager
 def _draft(path: Path) -> Iterator[Path]:
-    draft = path.resolve().with_name(f".{secrets.token_hex(8)}.part")
+    """Make an empty file beside `path`, and remove it afterwards unless it was renamed."""
+    draft = path.resolve().with_name(f"{_DRAFT_PREFIX}{secrets.token_hex(8)}.part")
 
     def remove_and_end(number: int, frame: Any) -> None:
         draft.unlink(missing_ok=True)
@@ -88,7 +113,11 @@ def _draft(path: Path) -> Iterator[Path]:
     if takes_signal:
         signal.signal(signal.SIGTERM, remove_and_end)
     try:
-        yield draft
+        with ExitStack() as lock:
+            draft.touch()
+            with suppress(OSError):  # the file system has no locks, so no draft on it is ever taken for abandoned
+                lock.enter_context(_locked(draft))
+            yield draft
     finally:
         draft.unlink(missing_ok=True)
         if takes_signal:

@@ -1,7 +1,5 @@
 """The error for input that can be read in several ways, with the option that settles each."""
 
-import ast
-import re
 from typing import Any, NamedTuple
 
 
@@ -41,19 +39,6 @@ class Question(ValueError):
         self.answers = answers
         lines = [f"    {_as_keywords(answer.options)}  # {answer.when}" for answer in answers]
         super().__init__("\n".join([f"{problem}. Pass:", *lines]) if answers else problem)
-
-
-def question_in(text: str) -> Question | None:
-    """The Question that has this text, which is all that comes back from a DataLoader's worker."""
-    problem, _, lines = text.rpartition(". Pass:\n")
-    found = [re.fullmatch(r" +(\w+)=(.+?)  # (.+)", line) for line in lines.splitlines()]
-    if not problem or not all(found):
-        return None
-    try:
-        answers = [Answer({line[1]: ast.literal_eval(line[2])}, line[3]) for line in found if line]
-    except (SyntaxError, ValueError):  # a Blank, or several options
-        return None
-    return Question(problem, *answers)
 
 
 def _as_keywords(options: dict[str, Any]) -> str:

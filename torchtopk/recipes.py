@@ -6,8 +6,12 @@ from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+import torch
+
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
-FORMAT = 2
+FORMAT = 3
+_RESIZED = ("image", "bytes", "floats")
+_ADDED_IN_3 = {"resizes": "image", "channels": 1}
 _MOST_PIXELS = 8192
 
 Sides = int | tuple[int, int]
@@ -33,10 +37,13 @@ class Recipe:
         std: The standard deviation to divide by, in the same form.
         crop: The fraction that the crop keeps: the short side is first resized to `size / crop`. None means no resize.
         interpolation: "nearest", "bilinear", "bicubic" or "lanczos".
-        grey: Whether to convert the image to one channel.
+        grey: Whether to convert the image to grey.
         squash: Whether to resize both sides to `size / crop`, which changes the image's shape.
         resize: The short side or (height, width), as `transforms.Resize` takes it. It replaces `crop` and `squash`.
         upright: Whether EXIF rotation is applied when the file is read.
+        resizes: What is greyed, resized and cropped, since each rounds in its own way: Pillow's "image", a tensor of
+            "bytes" as after `v2.ToImage`, or a tensor of "floats" as after `ToTensor`.
+        channels: How many channels a grey image has: 1, or 3 equal ones.
     """
 
     size: Sides | None
@@ -48,18 +55,24 @@ class Recipe:
     squash: bool = False
     resize: Sides | None = None
     upright: bool = True
+    resizes: str = "image"
+    channels: int = 1
 
     def __post_init__(self) -> None:
         for name in ("size", "resize"):
             object.__setattr__(self, name, _read_sides(name, getattr(self, name)))
         for name in ("mean", "std"):
-            object.__setattr__(self, name, _read_channels(name, getattr(self, name), self.grey))
+            object.__setattr__(self, name, _read_channels(name, getattr(self, name), self.grey and self.channels == 1))
         if min(self.std) <= 0:
             raise ValueError(f"std must be above 0, got {list(self.std)}")
         if self.crop is not None and not 0.1 <= self.crop <= 2:
             raise ValueError(f"crop is the fraction of the resized image that is kept, such as 0.875; got {self.crop}")
         if self.interpolation not in INTERPOLATIONS:
             raise ValueError(f"interpolation must be one of {', '.join(INTERPOLATIONS)}, got {self.interpolation!r}")
+        if self.resizes not in _RESIZED:
+            raise ValueError(f"resizes must be one of {', '.join(_RESIZED)}, got {self.resizes!r}")
+        if self.channels not in (1, 3):
+            raise ValueError(f"channels must be 1 or 3, got {self.channels!r}")
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Recipe":
@@ -93,7 +106,10 @@ class Recipe:
 
         Save it beside the weights under "preprocessing", where `load_model` and the command find it.
         """
-        return {"format": FORMAT, **asdict(self)}
+        values = asdict(self)
+        if _ADDED_IN_3.items() <= values.items():  # then earlier releases can read it too
+            return {"format": 2} | {name: value for name, value in values.items() if name not in _ADDED_IN_3}
+        return {"format": FORMAT} | values
 
     def changed(self, **changes: Any) -> "Recipe":
         """Return a copy with some parameters changed.
@@ -142,24 +158,32 @@ class Recipe:
             same_as: The (channels, side) of the images, if all are the same and square. Steps that would do nothing are
                 then left out. By default the images are taken to be RGB, of any size.
         """
-        from torchvision import transforms
+        from torchvision import transforms as v1
+        from torchvision.transforms import v2
 
+        library = v2 if self.resizes == "bytes" else v1
         channels, side = same_as or (3, None)
-        wanted_channels = 1 if self.grey else 3
-        steps = [] if channels == wanted_channels else [transforms.Grayscale(wanted_channels)]
+        wanted_channels = self.channels if self.grey else 3
+        needs_grey = channels != wanted_channels or (self.grey and channels == 3)
+        shaping = [library.Grayscale(wanted_channels)] if needs_grey else []
         keeps_size = {self.resized_to, self.size} <= {None, side, (side, side)}
         if self.resized_to is not None and not keeps_size:
-            steps.append(transforms.Resize(self.resized_to, transforms.InterpolationMode(self.interpolation)))
+            shaping.append(library.Resize(self.resized_to, v1.InterpolationMode(self.interpolation)))
         if self.size is not None and not keeps_size:
-            steps.append(transforms.CenterCrop(self.size))
-        transform = transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(self.mean, self.std)])
+            shaping.append(library.CenterCrop(self.size))
+        if self.resizes == "bytes":
+            steps = [v2.ToImage(), *shaping, v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()]
+        else:
+            steps = [*shaping, v1.ToTensor()] if self.resizes == "image" else [v1.ToTensor(), *shaping]
+        transform = v1.Compose([*steps, v1.Normalize(self.mean, self.std)])
         transform.recipe = self  # for the ImageSet that is given it
         return transform
 
     def __str__(self) -> str:
-        steps = ["grey"] if self.grey else []
+        steps = ["grey" if self.channels == 1 else "grey in 3 channels"] if self.grey else []
         if self.resized_to is not None:
-            steps.append(f"resize {_shown(self.resized_to)} ({self.interpolation})")
+            on = "" if self.resizes == "image" else f", on {self.resizes}"
+            steps.append(f"resize {_shown(self.resized_to)} ({self.interpolation}{on})")
         if self.size is not None:
             steps.append(f"crop {_shown(self.size)}")
         for name, values in (("mean", self.mean), ("std", self.std)):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -54,25 +55,37 @@ def _differs_by_pixel(step: Any) -> bool:
     return any(torch.as_tensor(getattr(step, name, 0)).ndim > 1 for name in ("mean", "std"))
 
 
-def as_recipe(stages: Stages, is_grey: bool, upright: bool) -> Recipe | None:
-    """The Recipe with the same settings, if it has a place for each step. `is_grey` is about the dataset's images."""
-    steps = {type(step).__name__: step for step in stages.on_image}
-    in_order = [name for name in ("Grayscale", "Resize", "CenterCrop") if name in steps]
-    normalisations: list[Any] = [step for step in stages.on_values if type(step).__name__ == "Normalize"]
-    if stages.on_bytes or [type(step).__name__ for step in stages.on_image] != in_order or len(normalisations) > 1:
-        return None
-    grey, resize, crop = steps.get("Grayscale"), steps.get("Resize"), steps.get("CenterCrop")
-    if (grey and grey.num_output_channels != 1) or (resize and resize.max_size is not None):
-        return None
-    mean, std = (normalisations[0].mean, normalisations[0].std) if normalisations else ([0.0], [1.0])
-    size = None if crop is None else crop.size[0] if crop.size[0] == crop.size[1] else tuple(crop.size)
-    interpolation = getattr(resize.interpolation, "value", resize.interpolation) if resize else "bilinear"
-    try:
-        return Recipe(
-            size, mean, std, None, interpolation, is_grey or bool(grey), False, resize and resize.size, upright
-        )
-    except ValueError:  # such as an interpolation that a Recipe lacks
-        return None
+def recipe_like(transform: Any, channels: int) -> Recipe:
+    """Make a Recipe from the settings of the transform's stock steps. Only trying it can show that it does the same.
+
+    `channels` is how many the transform gives. A setting that a Recipe cannot hold is a ValueError.
+    """
+    stock = [step for step in _flatten(transform) if type(step).__module__.startswith("torchvision.")]
+    steps = {type(step).__name__: step for step in stock}
+    resize, crop, normalise = steps.get("Resize"), steps.get("CenterCrop"), steps.get("Normalize")
+    is_grey = "Grayscale" in steps or channels == 1
+    return Recipe(
+        size=None if crop is None else crop.size[0] if crop.size[0] == crop.size[1] else tuple(crop.size),
+        mean=normalise.mean if normalise else [0.0],
+        std=normalise.std if normalise else [1.0],
+        crop=None,
+        interpolation=getattr(resize.interpolation, "value", resize.interpolation) if resize else "bilinear",
+        grey=is_grey,
+        resize=resize and resize.size,
+        resizes=_resized_as(list(steps)),
+        channels=channels if is_grey else 1,
+    )
+
+
+def _resized_as(steps: list[str]) -> str:
+    """Return the Recipe's `resizes` for steps of these names."""
+    rounding = "Resize" if "Resize" in steps else "Grayscale"
+    before = set(takewhile(lambda name: name != rounding, steps))
+    if len(before) == len(steps):  # a crop alone is the same on all
+        return "image"
+    if before & {"ToTensor", "ToDtype", "ConvertImageDtype"}:
+        return "floats"
+    return "bytes" if before & {"ToImage", "PILToTensor"} else "image"
 
 
 def _flatten(step: Any) -> list[Any]:

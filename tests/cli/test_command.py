@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import SAMPLE, colour_model, run_python, save_images, torchrun
 
-from torchtopk import Recipe, read_predictions
+from torchtopk import Recipe, compare, read_predictions
 
 FACTORIES = """
 import pathlib, time, torch
@@ -364,3 +364,17 @@ def test_group_by_feeds_the_interval_and_the_marks_of_the_best(command, tmp_path
     assert "*" not in command(*arguments)[1]
     out = command(*arguments, "--group-by", "patient")[1]
     assert "bad.pt [model] *" in out and "* cannot be told from the best" in out and "95% interval by patient" in out
+
+
+def test_group_by_with_skip_broken(command, tmp_path):
+    (tmp_path / "val/green/0.png").write_text("broken")
+    (tmp_path / "l.csv").write_text("file,label,site\ngreen/0.png,green,a\ngreen/1.png,green,b\nred/blue.png,red,a")
+    groups = figures(command, *EVAL, "--labels", "l.csv", "--group-by", "site", "--skip-broken")["groups"]
+    assert {site: (part["count"], part["accuracy"]["1"]) for site, part in groups.items()} == {"a": (1, 0), "b": (1, 1)}
+
+
+def test_compare_given_checkpoints_or_lists_says_what_to_run(command):
+    status, _, err = command("compare", "good.pt", "bad.pt")
+    assert status == 1 and "torchtopk eval good.pt bad.pt" in err and "--predictions" in err
+    with pytest.raises(TypeError, match="two Results, got a list; get each from validate"):
+        compare([1, 0], [1, 1])

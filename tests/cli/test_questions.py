@@ -278,12 +278,18 @@ def test_arguments_to_the_model_are_asked_for(ask):
     assert same_outputs(offered("from scratch"), saved) and not same_outputs(offered("pretrained weights"), saved)
 
 
-def test_a_head_of_its_own_shows_the_factory_to_write(ask, tmp_path):
-    saved = models.resnet18()
-    saved.fc = nn.Sequential(nn.Dropout(), nn.Linear(512, 9), nn.ReLU(), nn.Linear(9, 3, bias=False))
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [("model.fc = nn.Sequential(nn.Dropout(), nn.Linear(512, 9), nn.GELU(), nn.Linear(9, 3))", "lacks 'fc.1.weight'"),
+     ("model.conv1 = nn.Conv2d(3, 64, 3, 1, 1, bias=False)", "conv1.weight: (64, 3, 3, 3) in the file")],
+)  # fmt: skip
+def test_layers_that_do_not_fit_are_named_with_a_factory_to_fill_in(ask, tmp_path, change, named):
+    exec(change, {"nn": nn, "model": (saved := models.resnet18())})
     torch.save(saved.state_dict(), "c.pt")
     line = ask("eval", "c.pt", "--model", "resnet18", "--data", "val")("with that file")
-    (tmp_path / "net.py").write_text(textwrap.dedent(ask.message.split("own:\n\n")[1].split("Save that")[0]))
+    assert named in ask.message and "ReLU" not in ask.message
+    factory = textwrap.dedent(ask.message.split("net.py:\n\n")[1].split("Then name")[0])
+    (tmp_path / "net.py").write_text("from torch import nn\n" + factory.replace("...", change))
     assert same_outputs(line, saved)
 
 
@@ -372,10 +378,81 @@ def test_class_indices_may_be_written_as_text(top1, key, order):
     assert top1(*trained_on(order, {"config": {key: {name: str(index) for index, name in enumerate(order)}}})) == 1
 
 
-def test_a_question_in_a_worker_is_shown_as_flags():
-    from torchtopk.cli.messages import explain
+def test_a_question_in_a_worker_is_shown_as_flags(ask, top1):
+    arguments = trained_on(["a", "b"], copies=1)
+    save("val/b/1.png", Image.fromarray(np.full((8, 8), 165, np.uint16)))
+    assert top1(*ask(*arguments, "--workers", 1)("12 bits")) == 1
 
-    save("val/a/0.png", Image.fromarray(np.full((8, 8), 3000, np.uint16)))
-    with pytest.raises(ValueError, match="Original Traceback") as raised:
-        next(iter(DataLoader(ImageFiles("val", transforms.ToTensor()), num_workers=1)))
-    assert "# if the images have 12 bits\n  torchtopk eval --value-range 0 4095\n" in explain(raised.value, ["eval"])
+
+def photos_with_outputs(outputs, count, entries=None):
+    """The arguments that score a model with `count` outputs on loose photos. Photo n gives outputs[n]."""
+    for number, output in enumerate(outputs):
+        save(f"val/{number}.png", Image.new("RGB", (8, 8), (10 * output, 0, 0)))
+    return trained_on([], entries, count)
+
+
+def test_labels_from_1_that_lack_the_last_class(ask, top1, tmp_path):
+    (tmp_path / "l.csv").write_text("file,label\n" + "".join(f"{number}.png,{number + 1}\n" for number in range(10)))
+    offered = ask(*photos_with_outputs(range(10), 12), "--labels", "l.csv")
+    assert "no better than chance" in ask.message and "'1' is output 1" in ask.message
+    assert (top1(*offered("count from 1, which gives 100.00%")), top1(*offered("only if that is right"))) == (1, 0)
+
+
+def test_a_background_class_that_the_labels_do_not_count(ask, top1, tmp_path):
+    (tmp_path / "l.txt").write_text("".join(f"{number}.png {number}\n" for number in range(5)))
+    (tmp_path / "c.txt").write_text("background\nant\nbee\ncat\ndog\neel\n")
+    offered = ask(*photos_with_outputs(range(1, 6), 6), "--labels", "l.txt", "--classes", "c.txt")
+    assert (top1(*offered("such as a background")), top1(*offered("only if that is right"))) == (1, 0)
+
+
+def test_a_rows_number_that_was_taken_for_its_label(ask, top1, tmp_path):
+    arguments = trained_on(["0", "1", "2"], {"classes": [str(number) for number in range(20)]}, outputs=20, copies=3)
+    paths = sorted(path.relative_to("val") for path in Path("val").rglob("*.png"))
+    (tmp_path / "images.txt").write_text("".join(f"{number} {path}\n" for number, path in enumerate(paths, 1)))
+    offered = ask(*arguments, "--labels", "images.txt")
+    assert (top1(*offered("folders are their classes")), top1(*offered("only if that is right"))) == (1, 0)
+
+
+def test_a_thousand_way_head_on_a_few_samples_of_folders_that_imagenet_has_too(ask, top1):
+    model = models.squeezenet1_1()
+    for output, name in enumerate(["banana", "lemon", "orange"]):
+        for copy in range(2):
+            save(f"val/{name}/{copy}.png", Image.new("RGB", (8, 8), tuple(255 * (output == one) for one in range(3))))
+    for layer in (one for one in model.modules() if isinstance(one, nn.Conv2d)):
+        layer.weight.data.zero_(), layer.bias.data.zero_()
+        layer.weight.data[:3, :3, 0, 0] = torch.eye(3)
+    torch.save(model.state_dict(), "c.pt")
+    offered = ask("eval", "c.pt", "--model", "squeezenet1_1", "--size", 64, "--data", "val")
+    assert "training kept the preprocessing" in ask.message
+    assert (top1(*offered("as ImageFolder does")), top1(*offered("only if that is right"))) == (1, 0)
+
+
+def test_a_good_checkpoint_bears_out_the_reading_for_a_poor_one(ask, figures):
+    arguments = trained_on(["a", "b", "c"])
+    torch.save({"centres": torch.zeros(3)}, "poor.pt")
+    ask("eval", "poor.pt", *arguments[2:])
+    assert [one["accuracy"]["1"] for one in figures("eval", "poor.pt", *arguments[1:])["results"]] == [1, 1 / 3]
+    images = load_model("shades.py:Net", "poor.pt", arguments={"outputs": 3}).images(
+        "val", transform=transforms.ToTensor()
+    )
+    with pytest.raises(ValueError, match="class_order='sorted'  # only if"):
+        images.check_result(validate(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()), images))
+
+
+@pytest.mark.parametrize("is_numbered", [True, False])
+def test_names_for_a_checkpoints_numbered_classes(top1, figures, tmp_path, is_numbered):
+    folders = sorted(map(str, range(1, 13)))
+    arguments = trained_on(folders, {"class_to_idx": {name: index for index, name in enumerate(folders)}}, copies=1)
+    names = {folder: f"plant {'abcdefghijkl'[int(folder) - 1]}" for folder in folders}
+    (tmp_path / "names.json").write_text(json.dumps(names if is_numbered else list(names.values())))
+    assert top1(*arguments, "--classes", "names.json") == 1
+    predicting = "predict", "val/10", "--checkpoint", *arguments[1:6], *arguments[8:], "--classes", "names.json"
+    assert figures(*predicting)["predictions"][0]["names"][0] == "plant j"
+
+
+def test_every_resizing_that_is_offered_states_the_rest(ask):
+    trained_on(["a", "b"], copies=1)
+    torch.save(timm.create_model("resnet10t", num_classes=2).state_dict(), "c.pt")  # whose recipe is bicubic
+    offered = ask("eval", "c.pt", "--model", "timm/resnet10t", "--data", "val")
+    for when in ("Resize((N, N))", "CenterCrop(N)"):
+        assert {"--mean", "--std", "--interpolation"} <= set(offered(when))

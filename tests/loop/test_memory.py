@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchtopk import ImageSet, Tally, Validator
-from torchtopk.sources.matching import Outputs, match
-from torchtopk.sources.names import ClassList
+from torchtopk.sources.labels.class_list import Classes
+from torchtopk.sources.labels.class_order import match
 
 MB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -59,7 +59,7 @@ def test_many_rows_take_at_most_twice_what_is_kept(samples, most):
 def test_a_prediction_file_is_read_in_little_more_than_the_results_size(tmp_path):
     rows, path = 150_000, tmp_path / "p.csv"
     setup = f"""
-        import bs4
+        import chardet; chardet.detect("é".encode("utf-8-sig"))
         result = torchtopk.validate(torch.nn.Identity(), [(torch.randn(1000, 20), [0] * 1000)] * {rows // 1000})
         torchtopk.write_predictions(result, {str(path)!r})
     """
@@ -128,9 +128,10 @@ def test_matching_looks_at_each_class_a_few_times():
             return super().__iter__()
 
     names = [f"species {number}x" for number in range(500)]
-    classes = ClassList(names)
+    classes = Classes(names, count=500)
+    assert classes.names == names  # which fills its lists
     vars(classes).update({name: Counted(held) for name, held in vars(classes).items() if isinstance(held, list)})
-    assert match(names, Outputs(500, classes)).outputs["species 7x"] == 7 and len(walks) < 20
+    assert match(names, classes).outputs["species 7x"] == 7 and len(walks) < 20
 
 
 @on_linux

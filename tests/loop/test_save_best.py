@@ -72,8 +72,6 @@ def test_the_command_repeats_trainings_figure(command, photos, make):
 @pytest.mark.parametrize(
     ("steps", "options"),
     [([v1.Resize((40, 40)), v1.ToTensor(), lambda image: image * 2], {}),
-     ([v1.ToTensor(), v1.Resize((40, 40))], {}),
-     ([v2.ToImage(), v2.Resize((40, 40)), v2.ToDtype(torch.float32, scale=True)], {}),
      ([v1.Resize((40, 40)), v1.PILToTensor(), v2.ToDtype(torch.float32)], {}),
      ([v1.CenterCrop(44), v1.Resize(40), v1.ToTensor()], {}),
      ([v1.Resize((40, 40)), v1.ToTensor()], {"forward": lambda model, batch: (model(NORMALISE(batch[0])), batch[1])})],

@@ -19,7 +19,7 @@ from torch import nn
 from torchvision import models
 
 from torchtopk import Recipe, load_checkpoint, load_model
-from torchtopk.sources.architectures import timm_recipe, torchvision_recipe
+from torchtopk.sources.models.build import timm_recipe, torchvision_recipe
 
 
 def net(width=4):

@@ -1,6 +1,9 @@
 """Archives, shards and tables give the figures of the folder that they were made from."""
 
+import io
+import itertools
 import json
+import random
 import shutil
 import sys
 import tarfile
@@ -8,11 +11,12 @@ import zipfile
 
 import pytest
 import torch
+from PIL import Image
 from support import COLOURS, colour_model, save_images, torchrun
 from torch.utils.data import DataLoader
 from torchvision.transforms import ToTensor
 
-from torchtopk import ImageSet, validate
+from torchtopk import ImageSet, Validator, validate
 
 
 def as_table(images, classes):
@@ -137,7 +141,7 @@ def test_a_truncated_file_is_named(images, tmp_path, kind, kept):
 
 
 def test_limits_hold_inside_an_archive(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtopk.sources.stores.store.MAX_MEMBER_BYTES", 1 << 20)
+    monkeypatch.setattr("torchtopk.sources.images.stores.MAX_MEMBER_BYTES", 1 << 20)
     with pytest.raises(ValueError, match="larger than the limit of 1 MiB"):
         ImageSet(zipped(tmp_path / "a.zip", {"red/a.png": bytes(2 << 20)}), classes=CLASSES)[0]
 
@@ -198,7 +202,7 @@ def parquet(path, columns, names):
 
 def test_a_plain_label_column_rivals_a_class_label(tmp_path):
     path = parquet(tmp_path / "a.parquet", {"label": [0, 1], "noisy": [0, 2]}, {"noisy": CLASSES})
-    with pytest.raises(ValueError, match="(?s)label_column='noisy'.*label_column='label'"):
+    with pytest.raises(ValueError, match="(?s)label_column='label'.*label_column='noisy'"):
         ImageSet(path, classes=CLASSES)
     assert ImageSet(path, classes=CLASSES, label_column="label").targets == [0, 1]
     for same in ([0, 2], ["blue", "red"]):
@@ -232,3 +236,113 @@ def test_the_order_of_class_names_that_are_numbers_is_one_reading(tmp_path):
     assert ImageSet(path, classes=tmp_path / "FILE").targets == [0, 1, 2]
     assert ImageSet(path, class_order="index").targets == [2, 0, 1]
     assert ImageSet(parquet(path, {"label": [0, 1, 2]}, {"label": ["1", "2", "3"]}), num_classes=3).targets == [0, 1, 2]
+
+
+def png(shade):
+    Image.new("RGB", (4, 4), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_parquet(path, shades, **options):
+    import pyarrow
+    import pyarrow.parquet
+
+    images = [{"bytes": png(shade), "path": None} for shade in shades]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images, "label": [n % 2 for n in shades]}), path, **options)
+    return path
+
+
+def write(kind, path, shades):
+    """Images with these shades of red, each labelled by whether its shade is odd."""
+    if kind == "parquet":
+        return write_parquet(path, shades, write_page_checksum=True)
+    members = [(f"{shade % 2}/{shade}.png", png(shade)) for shade in shades]
+    if kind != "zip":
+        return write_tar(path, members, f"w:{kind[4:]}")
+    with zipfile.ZipFile(path, "w") as archive:
+        for member in members:
+            archive.writestr(*member)
+    return path
+
+
+def shades_and_labels(images, order=None):
+    return [(image.getpixel((0, 0))[0], label) for image, label in map(images.__getitem__, order or range(len(images)))]
+
+
+def test_samples_that_share_a_name_are_all_read(tmp_path):
+    def sample(key, shade):
+        return [(f"{key}.png", png(shade)), (f"{key}.cls", b"%d" % (shade % 2))]
+
+    expected = [(shade, shade % 2) for shade in range(6)]
+    write_tar(tmp_path / "val.tar", [member for shade in range(6) for member in sample(shade % 3, shade)])
+    assert shades_and_labels(ImageSet(tmp_path / "val.tar")) == expected
+    for folder, shades in (("a", range(3)), ("b", range(3, 6))):
+        (tmp_path / folder).mkdir()
+        write_tar(tmp_path / folder / "0.tar", [member for shade in shades for member in sample(shade % 3, shade)])
+        write_parquet(tmp_path / folder / "0.parquet", shades)
+    for pattern in ("*/0.tar", "*/0.parquet"):
+        assert shades_and_labels(ImageSet(tmp_path / pattern)) == expected
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz", "tar.xz", "tar.bz2", "parquet"])
+def test_a_flipped_bit_changes_nothing_or_is_an_error_that_names_the_file(tmp_path, kind):
+    whole = write(kind, tmp_path / f"good.{kind}", range(12)).read_bytes()
+    expected, path, refused = shades_and_labels(ImageSet(tmp_path / f"good.{kind}")), tmp_path / f"bad.{kind}", 0
+    footer = int.from_bytes(whole[-8:-4], "little") + 8 if kind == "parquet" else 0  # which has no checksum
+    draw = random.Random(0)
+    for _ in range(150):
+        data = bytearray(whole)
+        data[draw.randrange(len(whole) - footer)] ^= 1 << draw.randrange(8)
+        path.write_bytes(data)
+        try:
+            assert shades_and_labels(ImageSet(path, classes=["0", "1"])) == expected
+        except ValueError as error:
+            refused += 1
+            assert path.name in str(error) or (kind == "zip" and "match none" in str(error))
+    assert refused > 40
+
+
+def test_a_tar_with_a_gap_is_refused_and_one_with_large_records_is_not(tmp_path):
+    whole = write("tar", tmp_path / "val.tar", range(100)).read_bytes()
+    cut = 50 * 1024
+    for data in (whole[:cut] + bytes(len(whole) - cut), whole[:cut] + bytes(4096) + whole[cut + 4096 :], whole + whole):
+        (tmp_path / "bad.tar").write_bytes(data)
+        with pytest.raises(ValueError, match="bad.tar is truncated, damaged"):
+            ImageSet(tmp_path / "bad.tar")
+    (tmp_path / "padded.tar").write_bytes(whole.ljust(1 << 18, b"\0"))  # as `tar -b 512` writes it
+    assert len(ImageSet(tmp_path / "padded.tar")) == 100
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "parquet"])
+def test_an_archive_that_is_replaced_is_an_error(tmp_path, kind):
+    path = write(kind, tmp_path / f"val.{kind}", range(6))
+    validator = Validator(torch.nn.Flatten(), ImageSet(path, transform=ToTensor(), classes=list(map(str, range(48)))))
+    validator.run()
+    write(kind, tmp_path / "new", range(1, 7)).replace(path)
+    with pytest.raises(ValueError, match="has changed since"):
+        validator.run()
+
+
+@pytest.mark.parametrize("kind", ["tar.gz", "parquet"])
+def test_shuffled_reading_goes_back_only_a_few_times(tmp_path, kind, monkeypatch):
+    images, places = ImageSet(write(kind, tmp_path / f"val.{kind}", range(200))), []
+    store, read = images._store, images._store.read_from
+    monkeypatch.setattr(
+        store, "read_from", lambda opened, name: places.append(store._places[name]) or read(opened, name)
+    )
+    for _ in range(8):
+        shades_and_labels(images)
+    assert len(places) == 8 * 200  # in order, nothing is unpacked
+    places.clear()
+    order = random.Random(0).sample(range(200), 200)
+    assert shades_and_labels(images, order) == [(shade, shade % 2) for shade in order]
+    assert sum(later < earlier for earlier, later in itertools.pairwise(places)) <= 5

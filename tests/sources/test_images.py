@@ -13,7 +13,7 @@ from torchvision import models
 from torchvision.transforms import ToTensor
 
 from torchtopk import ImageFiles, ImageSet, validate
-from torchtopk.sources.classes import imagenet_lines
+from torchtopk.sources.labels.class_list import imagenet_lines
 
 IMAGENET = imagenet_lines()
 

@@ -14,15 +14,19 @@ from support import COLOURS, colour_model, save_images
 from torchvision.transforms import ToTensor
 
 from torchtopk import ImageSet, Question, validate
-from torchtopk.sources import labels
-from torchtopk.sources.classes import imagenet_lines, read_classes
+from torchtopk.sources.labels import class_list, label_file
+from torchtopk.sources.labels.class_list import imagenet_lines
 
 IMAGES = ["001.JPEG", "002.JPEG", "my café.JPEG"]
 TARGETS = [235, 965, 0]
 
 
 def read_labels(path, images, column):
-    return labels.read_labels(path, path.parent, images, column).labels
+    return label_file.read_labels(path, path.parent, images, column).labels
+
+
+def read_classes(source):
+    return class_list.read_classes(source).entries
 
 
 @pytest.fixture
@@ -242,7 +246,7 @@ def test_files_past_the_limit_are_refused_unread(tmp_path):
             read(tmp_path / "big")
 
 
-ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 NEWLINES = st.sampled_from(["\n", "\r\n", "\r"])
 WORD = st.text("abcdéüßXYZ", min_size=1, max_size=6)
 
@@ -407,7 +411,7 @@ def test_the_published_real_labels_are_read():
     path = resources.files("timm.data") / "_info" / "imagenet_real_labels.json"
     if not path.is_file():
         pytest.skip("this timm does not ship them")
-    assert labels.read_labels(path, path.parent, ["ILSVRC2012_val_00000002.JPEG"], None).label_sets == [[970, 795]]
+    assert label_file.read_labels(path, path.parent, ["ILSVRC2012_val_00000002.JPEG"], None).label_sets == [[970, 795]]
 
 
 @pytest.mark.parametrize(
@@ -421,3 +425,80 @@ def test_a_file_with_two_readings_is_not_guessed_at(tmp_path, name, text, error)
     (tmp_path / name).write_text(text)
     with pytest.raises(ValueError, match=error):
         ImageSet(save_images(tmp_path / "val", ["1.png", "2.png", "3.png"]), labels=tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"),
+    [("gbk", ["苹果", "香蕉", "橘子"]), ("shift_jis", ["飛行機", "自動車", "船"]),
+     ("cp1251", ["кошка", "собака", "птица"]), ("cp1252", ["Käfer", "Löwe", "Bär"]),
+     ("cp1252", ["café", "St John’s wort", "tea"]), ("utf-16-le", ["a", "b", "c"])],
+)  # fmt: skip
+@pytest.mark.parametrize("count", [3, 300])
+def test_legacy_encodings(tmp_path, encoding, names, count):
+    rows = "".join(f"p{number}.png,{names[number % 3]}\r\n" for number in range(count))
+    (tmp_path / "l.csv").write_bytes(f"file,label\r\n{rows}".encode(encoding))
+    assert read_labels(tmp_path / "l.csv", [f"p{number}.png" for number in range(count)], None) == names * (count // 3)
+
+
+def test_one_accent_at_the_end_of_a_long_utf8_file(tmp_path):
+    (tmp_path / "classes.txt").write_text(
+        "".join(f"class number {number}x\n" for number in range(20_000)) + "é", "utf-8"
+    )
+    assert read_classes(tmp_path / "classes.txt")[-1] == "é"
+
+
+def workbook(path, **sheets):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for name, table in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in table:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_spreadsheet_is_read_as_its_table(tmp_path):
+    table = [["Survey, 2020"], [], ["Image", "Target", "Note"], [1, 235, "a, b"], [2, 965.0], ["my café", 0, "x\ty\nz"]]
+    path = workbook(tmp_path / "l.XLSX", about=[["Labels are on the next sheet"]], labels=table)
+    assert read_labels(path, IMAGES, None) == ["235", "965", "0"]
+    assert read_classes(workbook(tmp_path / "c.xlsx", one=[["index", "name"], [1, "猫"], [0, "a, b"]])) == [
+        "a, b",
+        "猫",
+    ]
+    with pytest.raises(ValueError, match="several sheets name the images .'first', 'second'"):
+        read_labels(workbook(path, first=table, second=table), IMAGES, None)
+    with pytest.raises(ValueError, match="has several sheets"):
+        read_classes(path)
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(ValueError, match="l.XLSX cannot be read as a spreadsheet"):
+        read_labels(path, IMAGES, None)
+
+
+@pytest.mark.parametrize(
+    ("rests", "column", "expected"),
+    [
+        (["0.0  north", "1.0  north", "0.0  south"], 2, ["0.0", "1.0", "0.0"]),
+        (["dog 0", "cat 1", "dog 0"], 3, ["0", "1", "0"]),
+        (["dog north", "cat north", "dog south"], 2, ["dog", "cat", "dog"]),
+        (["dog 0", "cat 1", "dog 0"], None, "several columns could be the label"),
+        (["grade 1", "grade 2", "grade 3"], None, ["grade 1", "grade 2", "grade 3"]),
+        (["red fox", "grey wolf", "red fox"], None, ["red fox", "grey wolf", "red fox"]),
+    ],
+)  # fmt: skip
+def test_three_columns_between_spaces(tmp_path, rests, column, expected):
+    (tmp_path / "l.txt").write_text(
+        "".join(f"{image} {rest}\n" for image, rest in zip(IMAGES, rests, strict=True)), "utf-8"
+    )
+    if isinstance(expected, str):
+        with pytest.raises(Question, match=expected):
+            read_labels(tmp_path / "l.txt", IMAGES, column)
+    else:
+        assert read_labels(tmp_path / "l.txt", IMAGES, column) == expected
+
+
+def test_last_rows_of_a_class_table_that_have_no_class(tmp_path):
+    (tmp_path / "c.csv").write_text("class_index,class,height\n1.0,ant,224\n0.0,bee,224\n,,224\n,,224\n")
+    root = save_images(tmp_path / "val", ["ant/0.png", "bee/0.png"])
+    assert ImageSet(root, classes=tmp_path / "c.csv", num_classes=2).targets == [1, 0]

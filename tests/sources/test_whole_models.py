@@ -106,3 +106,29 @@ def test_torchscript_and_exported_programs_under_trust(command, kind):
     assert (
         figures(command, path, *flags, "--trust")[0] == figures(command, "--model", path, *flags, "--trust")[0] == 0.8
     )
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "multi-label", "siglip2"])
+def test_other_hugging_face_classifiers_predict_as_their_pipeline(command, kind):
+    import transformers
+
+    model, processor = tiny_vit()
+    if kind == "bfloat16":
+        model.bfloat16()
+    elif kind == "multi-label":
+        model.config.problem_type = "multi_label_classification"
+    else:
+        small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.Siglip2Config(vision_config=small, text_config=small, id2label=model.config.id2label)
+        model, processor = transformers.Siglip2ForImageClassification(config), transformers.Siglip2ImageProcessor()
+    model.save_pretrained("run"), processor.save_pretrained("run")
+    classify = transformers.pipeline("image-classification", "run", device="cpu")
+    expected = {one["label"]: one["score"] for one in classify("val/red/0.png")}
+
+    status, out, err = command("predict", "--model", "run", "val/red/0.png", "--json", "-")
+    assert status == 0, err
+    (found,) = json.loads(out)["predictions"]
+    tolerance = 0.03 if kind == "bfloat16" else 1e-4
+    assert dict(zip(found["names"], found["probabilities"], strict=True)) == pytest.approx(expected, abs=tolerance)
+    status, _, err = command("eval", "run", "--data", "val")
+    assert (status, "multi-label" in err) == ((1, True) if kind == "multi-label" else (0, False))

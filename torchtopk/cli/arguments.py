@@ -9,8 +9,8 @@ from typing import Any
 
 from ..recipes import INTERPOLATIONS
 from ..scoring.scores import KINDS
-from ..sources.datasets import NAMED
-from ..sources.orders import ORDERS
+from ..sources.images.builtin import NAMED
+from ..sources.labels.class_order import ORDERS
 from .thresholds import read_threshold
 
 _EXAMPLES = {

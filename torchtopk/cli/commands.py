@@ -1,6 +1,7 @@
 """`torchtopk predict` and `torchtopk compare`."""
 
 import math
+import shlex
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from ..files import replacing
 from ..scoring.comparison import compare
 from ..scoring.result import JSON_FORMAT
 from ..scoring.table import printable
-from ..sources.image_files import ImageFiles
+from ..sources.images.image_files import ImageFiles
 from ..sources.predictions import read_predictions
 from ..views.gallery import plot_predictions
 from ..views.names import Names
@@ -21,6 +22,7 @@ from .output import Output
 from .subject import Subject
 
 _PLOTTED = 16
+_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".tar", ".safetensors")
 
 
 def run_predict(args: Namespace) -> Output:
@@ -31,8 +33,7 @@ def run_predict(args: Namespace) -> Output:
     subject = Subject(args, args.checkpoint)
     transform = subject.transform()
     images = ImageFiles(paths, transform, **subject.reading)
-    classes = subject.model.outputs(subject.model.count_image_outputs(transform)).classes
-    listed = classes.names if classes else None
+    listed = subject.model.known_classes.fitted(subject.model.count_image_outputs(transform)).names or None
     found = predict(subject.module, subject.loader(images), k=args.k, **subject.options)
     subject.note_images(images)
     print(format_about(subject.about), end="\n\n", file=sys.stderr)
@@ -60,6 +61,13 @@ def run_predict(args: Namespace) -> Output:
 
 
 def run_compare(args: Namespace) -> Output:
+    for path in (args.a, args.b):
+        if Path(path).is_dir() or Path(path).suffix.lower() in _CHECKPOINT_SUFFIXES:
+            raise ValueError(
+                f"compare takes two files of predictions, and {path} is none. To compare checkpoints, run:\n\n"
+                f"  torchtopk eval {shlex.join([args.a, args.b])} --model NAME --data FOLDER\n\n"
+                "or run eval on each with --predictions FILE.csv, and compare those files"
+            )
     comparison = compare(read_predictions(args.a), read_predictions(args.b), args.k)
     return Output(
         f"A: {printable(args.a)}\nB: {printable(args.b)}\n{comparison}", {"format": JSON_FORMAT, **asdict(comparison)}

@@ -2,6 +2,7 @@
 
 import inspect
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,21 +11,23 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..loader_kinds import is_split_over_ranks
 from ..processes import world_size
 from ..scoring.wording import counted
-from ..sources.alignment import align
-from ..sources.datasets import NAMED, dataset_name, load_dataset
-from ..sources.factories import import_factory, is_factory
-from ..sources.matching import NUMBERS, Matched
+from ..sources.assumptions import Assumption
+from ..sources.images.builtin import NAMED, dataset_name, load_dataset
+from ..sources.labels.alignment import align
+from ..sources.labels.class_order import NUMBERS, Reading
+from ..sources.models.factories import import_factory, is_factory
 from .subject import Subject
 
 
 class Data(NamedTuple):
     dataset: Any
     loader: Any
-    matched: Matched
+    reading: Reading
+    assumed: Sequence[Assumption] = ()  # beside the order of the classes
 
     @property
     def names(self) -> list[str]:
-        return self.matched.classes.names
+        return self.reading.classes.names
 
 
 def open_data(spec: str, args: Namespace, subject: Subject) -> Data:
@@ -48,17 +51,16 @@ def open_data(spec: str, args: Namespace, subject: Subject) -> Data:
 def _from_folder(folder: str, args: Namespace, subject: Subject) -> Data:
     options = {name: getattr(args, name) for name in ("labels", "label_column", "class_order", "skip_broken")}
     images = subject.model.images(folder, transform=subject.transform(), **options, **subject.reading)
-    images.image(0)  # a question about the files' depth is better asked here than from a worker
     about = subject.about
     about["data"] = f"{folder}, labelled by {images.label_source}"
-    about["classes"] = images.class_source or about["classes"]
+    about["classes"] = str(images.reading.classes.source)
     if images.unlisted:
         about["unlisted"] = f"{counted(len(images.unlisted), 'image')} that the labels do not list, left out"
     if images.absent:
         about["absent"] = f"{counted(images.absent, 'labelled image')} not in this folder"
     if args.skip_broken:
         about["skipped"] = counted(len(images.skipped), "broken image")
-    return Data(images, subject.loader(images), images.matched)
+    return Data(images, subject.loader(images), images.reading, images.assumed)
 
 
 def _call_factory(spec: str, subject: Subject) -> Any:
@@ -86,9 +88,9 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
     first = next(iter(loader), None)
     if first is None:
         raise ValueError(f"{subject.about['data']} holds no samples")
-    aligned, matched = align(dataset, subject.model.outputs(subject.count_outputs(first), subject.args.class_order))
-    subject.about["classes"] = matched.source or subject.about["classes"]
-    if matched.source == NUMBERS:
+    aligned, reading = align(dataset, subject.model.classes_for(subject.count_outputs(first), subject.args.class_order))
+    subject.about["classes"] = str(reading.classes.source)
+    if reading.classes.source == NUMBERS:
         subject.about["data"] += ", its labels taken as output indices"
 
     settings = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
@@ -98,11 +100,11 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
             "batches, which cannot be relabelled. Return the Dataset, or a DataLoader with a batch_size"
         )
     if is_stream or loader.batch_sampler is None:  # cannot be divided by index
-        return Data(None, loader if aligned is dataset else DataLoader(aligned, loader.batch_size, **settings), matched)
+        return Data(None, loader if aligned is dataset else DataLoader(aligned, loader.batch_size, **settings), reading)
     if given is None:
-        return Data(dataset, subject.loader(aligned), matched)
+        return Data(dataset, subject.loader(aligned), reading)
     if world_size() == 1 and aligned is dataset:
-        return Data(dataset, given, matched)
+        return Data(dataset, given, reading)
     if is_split_over_ranks(given):  # it knows only this rank's batches
-        return Data(dataset, subject.loader(aligned, **settings), matched)
-    return Data(dataset, subject.loader(aligned, given.batch_sampler, **settings), matched)
+        return Data(dataset, subject.loader(aligned, **settings), reading)
+    return Data(dataset, subject.loader(aligned, given.batch_sampler, **settings), reading)

@@ -9,21 +9,23 @@ from typing import Any, NamedTuple
 
 from .. import Cache, Restricted, Validator, compare
 from ..processes import rank
+from ..questions import Question
 from ..scoring.result import JSON_FORMAT, Result
 from ..scoring.table import printable
-from ..sources.images import ImageSet
-from ..sources.matching import check_result
+from ..sources.assumptions import check_order, doubt_about
+from ..sources.images.image_set import ImageSet
 from ..views.predictions import write_predictions
 from ..views.report import write_report
-from ..views.tables import Grouping, Ranked, format_groups, format_ranking, format_result
+from ..views.tables import Entry, Grouping, format_groups, format_ranking, format_result
 from .data import Data, open_data
 from .output import Output
 from .subject import Subject
 from .thresholds import check_ks, shortfalls
+from .training import Training, training_of
 
 _ABOUT = (
     "model", "weights", "data", "unlisted", "absent", "skipped", "preprocessing", "rotated", "classes", "ranked",
-    "outputs", "device",
+    "outputs", "device", "in training",
 )  # fmt: skip
 
 
@@ -35,6 +37,8 @@ class Scored(NamedTuple):
     checkpoint: str | None
     groups: list[Any] | None  # of each item, under --group-by
     grouping: Grouping  # the same, unless all are in one group
+    training: Training | None
+    doubt: Question | None  # about what was assumed, where the result is no better than chance
     is_tied: bool | None = None  # with the best of several checkpoints
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,6 +54,9 @@ class Scored(NamedTuple):
         if self.grouping.groups is not None:
             intervals = {str(k): list(self.result.interval(k, groups=self.groups)) for k in self.result.k}
             used |= {"interval": intervals, "interval_by": self.grouping.column}
+        if self.training is not None:
+            figures = {name: value if math.isfinite(value) else None for name, value in self.training.figures.items()}
+            used["training"] = self.training._asdict() | {"figures": figures}
         if self.is_tied is not None:
             used["tied_with_best"] = self.is_tied
         return self.result.to_dict() | used
@@ -70,7 +77,10 @@ def run_eval(args: Namespace) -> Output:
     for checkpoint in args.checkpoints:
         os.stat(checkpoint)  # a mistyped last name should not wait for the others to be scored
     if len(jobs) == 1:
-        return _output_of_one(_score(args, *jobs[0]), args)
+        run = _score(args, *jobs[0])
+        if run.doubt is not None:
+            raise run.doubt
+        return _output_of_one(run, args)
 
     runs, failures = [], {}
     cache = Cache(_room_for_pixels()) if len(args.checkpoints) > 1 else None  # so that each image is decoded once
@@ -81,6 +91,8 @@ def run_eval(args: Namespace) -> Output:
             if args.debug:
                 raise
             failures[str(error)] = error
+    failures |= {str(run.doubt): run.doubt for run in runs if run.doubt and not _is_borne_out(run, runs)}
+    runs = [run for run in runs if run.doubt is None or _is_borne_out(run, runs)]
     if not runs and len(failures) == 1:
         raise failures.popitem()[1]
     runs.sort(key=lambda run: (specs.index(run.spec), _demerit(run.result)))
@@ -92,6 +104,16 @@ def run_eval(args: Namespace) -> Output:
         document,
         failures=list(failures.values()),
         shortfalls=[one for run in runs for one in run.shortfalls(args)],
+    )
+
+
+def _is_borne_out(run: Scored, runs: list[Scored]) -> bool:
+    """Whether another checkpoint does well on the same labels and inputs, so that this one is just a poor model."""
+    good = (other for other in runs if other.spec == run.spec and not other.result.is_at_chance)
+    return any(
+        other.data.reading.outputs == run.data.reading.outputs
+        and other.about.get("preprocessing") == run.about.get("preprocessing")
+        for other in good
     )
 
 
@@ -128,10 +150,15 @@ def _format(runs: list[Scored], args: Namespace) -> str:
     if not runs:
         return ""
     is_alone = len(runs) == 1
-    if is_alone:
-        tables = [format_result(runs[0].result, runs[0].about, runs[0].grouping)]
-    else:
-        tables = [format_ranking([Ranked(run.result, run.about, run.grouping, run.is_tied) for run in runs])]
+    entries = [
+        Entry(run.result, run.about, run.grouping, run.training and run.training.figures, run.is_tied) for run in runs
+    ]
+    differences = [
+        printable(f"{run.checkpoint}: {run.training.difference}")
+        for run in runs
+        if run.training and run.training.difference
+    ]
+    tables = [*differences, format_result(entries[0]) if is_alone else format_ranking(entries)]
     for place, run in enumerate(runs, 1):
         if run.groups is not None:
             title = args.group_by if is_alone else f"#{place} {args.group_by}"
@@ -151,7 +178,7 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     groups = images.column(args.group_by) if images and args.group_by else None
     module = Restricted(subject.module, present) if args.only_present else subject.module
     result = Validator(module, data.loader, k=args.k, distributed=True, cache=cache or False, **subject.options).run()
-    check_result(result, data.matched)
+    check_order(result, data.reading)
     if len(data.names) == result.num_classes:  # the model's, to which the labels were matched
         result = replace(result, classes=data.names)
 
@@ -160,7 +187,13 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     about = subject.about | {"outputs": str(result.outputs), "ranked": _ranked(result, len(present), args.only_present)}
     if result.fast:
         about["device"] += ", through the quicker copy of --fast"
-    if result.is_at_chance and rank() == 0:
+    training = training_of(subject.model.training, result, data.dataset)
+    if training is not None:
+        about["in training"] = training.describe()
+    doubt = doubt_about(result, data.reading, [*data.assumed, *subject.assumed])
+    if training and training.difference and args.json == "-" and rank() == 0:  # otherwise it heads the table
+        print(f"torchtopk: warning: {printable(str(checkpoint))}: {training.difference}", file=sys.stderr)
+    if result.is_at_chance and doubt is None and rank() == 0:
         print(
             f"torchtopk: warning: {printable(checkpoint or 'the model')} does no better than chance "
             f"(1 in {result.ranked_classes:,}). The labels or the preprocessing are the likely cause: "
@@ -169,7 +202,7 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
         )
     about = {name: about[name] for name in _ABOUT if name in about}
     grouping = Grouping(args.group_by, groups) if groups and len(set(groups)) > 1 else Grouping()
-    return Scored(result, about, data, spec, checkpoint, groups, grouping)
+    return Scored(result, about, data, spec, checkpoint, groups, grouping, training, doubt)
 
 
 def _ranked(result: Result, present: int, is_restricted: bool) -> str:

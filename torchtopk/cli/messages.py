@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
-from ..questions import Question, question_in
+from ..questions import Question
 from ..scoring.table import printable
 
 
 def explain(error: Exception, arguments: Sequence[str]) -> str:
-    """Safe for a terminal, whatever names of files it holds."""
+    """Return the message, made safe for a terminal whatever names of files it holds."""
     return "\n".join(map(printable, _message(error, arguments).split("\n")))
 
 
@@ -19,12 +19,6 @@ def _message(error: Exception, arguments: Sequence[str]) -> str:
         lines = [f"  # {answer.when}\n  {command} {_as_flags(answer.options)}" for answer in error.answers]
         return "\n\n".join([f"{error.problem}. Run:", *lines])
     text = str(error).strip()
-    if "Original Traceback" in text:  # from a DataLoader's worker; the cause follows the last indented frame
-        after_frames = text.rpartition('  File "')[2].split("\n")
-        start = next(line for line, one in enumerate(after_frames) if line and not one.startswith(" "))
-        cause = "\n".join(after_frames[start:]).partition(": ")[2]
-        question = question_in(cause)
-        return cause if question is None else _message(question, arguments)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     if isinstance(error, ValueError | OSError | ImportError):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..files import check_writable, replacing
-from ..sources.layout import LABEL_FILES
-from ..sources.stores.store import is_image
+from ..sources.images.stores import LABEL_FILES, is_image
 
 _OUTPUTS = ("json", "predictions", "report", "plot")
 _INPUTS = ("checkpoint", "labels", "classes", "a", "b")

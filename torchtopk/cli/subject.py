@@ -11,10 +11,11 @@ from torch.utils.data import BatchSampler, DataLoader
 from .. import predict
 from ..processes import rank, world_size
 from ..scoring.wording import counted
-from ..sources.factories import allow_local_imports
-from ..sources.image_files import ImageFiles
-from ..sources.model import trying_input
-from ..sources.models import load_model
+from ..sources.assumptions import Assumption
+from ..sources.images.image_files import ImageFiles
+from ..sources.models.factories import allow_local_imports
+from ..sources.models.load import load_model
+from ..sources.models.model import trying_input
 from .workers import FactoryTransform, count_workers
 
 _RECIPE_FLAGS = ("resize", "size", "crop", "mean", "std", "interpolation", "grey")
@@ -56,6 +57,7 @@ class Subject:
             "device": f"{self.device}, autocast to {args.autocast}" if args.autocast else str(self.device),
             "classes": self.model.known_classes.source or "none (outputs are shown by number)",
         }
+        self.assumed: list[Assumption] = []  # once the model's own preprocessing is used
         self._batch_size = args.batch_size or (16 if self.device.type == "cpu" else 128)
 
     @property
@@ -76,6 +78,7 @@ class Subject:
             return FactoryTransform(self.args.transform)
         changes = self.changes | {"upright": self.args.upright}
         transform, self.about["preprocessing"] = self.model.preprocessing.transform(same_as, **changes)
+        self.assumed = self.model.preprocessing.assumed(self.changes)
         recipe = getattr(transform, "recipe", None)
         if recipe is not None and not recipe.has_one_shape and same_as is None:
             self._batch_size = self.args.batch_size or 1

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..processes import own_cores
-from ..sources.factories import import_factory
+from ..sources.models.factories import import_factory
 
 _MOST_WORKERS = 8
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..datasets import label_of
+from ..datasets import LABEL_KEYS, label_of
 from ..scoring.inputs import has_float64
 
 Numbers = NDArray[np.int64]
@@ -184,6 +184,18 @@ def _is_list_of_samples(value: Any) -> bool:
         return False
     lengths = {len(item) for item in value if _has_rows(item)}
     return not lengths or (isinstance(value, list) and len(lengths) > 1)
+
+
+def input_shape_of(batch: Any) -> tuple[int, ...] | None:
+    """Return the shape of one sample's input, if the batch's inputs are one tensor of floats."""
+    inputs: Any
+    if isinstance(batch, Mapping):
+        tensors = [item for key, item in batch.items() if key not in LABEL_KEYS and isinstance(item, Tensor)]
+        inputs = tensors[0] if len(tensors) == 1 else None
+    else:
+        inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    is_plain = isinstance(inputs, Tensor) and inputs.is_floating_point() and not inputs.is_nested
+    return tuple(inputs.shape[1:]) if is_plain else None
 
 
 def class_indices(labels: Any) -> Numbers | None:

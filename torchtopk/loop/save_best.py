@@ -1,32 +1,29 @@
 """`save_best`: a checkpoint that the command can score with no other flag, and that never replaces another run's."""
 
-import copy
 import warnings
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, Subset, default_collate
 
-from ..datasets import parts_of
 from ..files import Stamp, StrPath, check_writable, replacing, stamp_of
-from ..loader_kinds import dataset_in, find_loader, is_plain_loader, is_prepared, without_bars
+from ..loader_kinds import dataset_in
+from ..probe import Probe, difference_from, make_probe
 from ..processes import rank, world_size
-from ..recipes import Recipe
 from ..scoring.result import Result
 from ..torch_internals import COMPILED_CHILD
-from ..transforms import as_recipe
-from .batches import CPU
-from .data.known import Known, passes_spot_check, recognise
+from .batches import CPU, length_of
+from .data_record import NOT_IMAGES, DataRecord, record_of
 from .distributed.collectives import Ranks, claim, is_claimed_by_lower_rank
 from .history import Row
+from .model.isolation import isolated
 from .model.task import Task
-from .model.wrappers import device_of, is_sharded, is_zero3, unwrap
+from .model.wrappers import Restricted, device_of, is_compiled, is_sharded, is_zero3, receiver_of, unwrap
 from .options import Distributed
 
-CHECKPOINT_FORMAT = 1
-_LAST_BIT = 1e-6  # torchvision's two ways of scaling to 0..1 differ by this much
+CHECKPOINT_FORMAT = 2
 
 
 class BestSaver:
@@ -41,6 +38,8 @@ class BestSaver:
         self._is_writer = ranks is None or rank() == 0
         self._expects_own_file = distributed is False
         self._has_warned = False
+        self._recorded: tuple[tuple[int, int | None], DataRecord] | None = None  # with the dataset's id and length
+        self._is_repeatable: bool | None = None  # whether the model gives the same outputs twice
         self._written: tuple[Row, Stamp | None] | None = None
         if self._is_writer:
             claim(str(self._path.resolve()))
@@ -63,19 +62,24 @@ class BestSaver:
                 _whole_weights(task.model)  # which is a collective
 
     def _write(self, task: Task, data: Any, result: Result, row: Row, best: Row | None) -> None:
-        data, _ = without_bars(data)
+        record = self._record_of(task, data, result)
         contents = {
             "format": CHECKPOINT_FORMAT,
             "saved_by": "torchtopk",
             "model": _whole_weights(task.model),
-            "classes": result.classes,
-            "preprocessing": self._preprocessing(task, data),
+            "arch": _architecture_of(task.model),
+            "probe": self._probe(task.model, result._input_shape),
+            "classes": record.classes,
+            "why_no_classes": record.why_no_classes,
+            "preprocessing": record.recipe.to_dict() if record.recipe else f"not recorded: {record.why_no_recipe}",
             "outputs": result.outputs,
             "step": row["step"],
             "figures": dict(row),
+            "data": record.fingerprint,
+            "rounding": result._rounding,
         }
         with replacing(self._path, "wb", keeps_old=not self._holds(best)) as file:
-            torch.save(contents, file)
+            _save(contents, file)
         self._written = row, stamp_of(self._path)
 
     def _may_write(self) -> bool:
@@ -99,18 +103,55 @@ class BestSaver:
         except Exception:  # any other file, which is then kept
             return False
 
-    def _preprocessing(self, task: Task, data: Any) -> dict[str, Any] | str:
-        """Return a Recipe's values, or why there are none."""
-        if any(getattr(part, "transform", None) is None for part in parts_of(dataset_in(data))):
-            return "not recorded: the dataset has no transform"  # so it may not be images at all
-        try:
-            return _recipe_of(task, data).to_dict()
-        except _NoRecipe as reason:
-            if not self._has_warned:
-                self._has_warned = True
-                message = f"{self._path} does not record its preprocessing, so `torchtopk eval` will ask: {reason}"
-                warnings.warn(message, stacklevel=2)
-            return f"not recorded: {reason}"
+    def _record_of(self, task: Task, data: Any, result: Result) -> DataRecord:
+        which = id(dataset_in(data)), length_of(dataset_in(data))
+        earlier = self._recorded[1] if self._recorded and self._recorded[0] == which else None
+        record = record_of(task, data, result, earlier)
+        self._recorded = which, record
+        if record.why_no_recipe not in (None, NOT_IMAGES) and not self._has_warned:
+            self._has_warned = True
+            message = f"{self._path} does not record its preprocessing, so `torchtopk eval` will ask"
+            warnings.warn(f"{message}: {record.why_no_recipe}", stacklevel=2)
+        return record
+
+    def _probe(self, model: nn.Module, input_shape: tuple[int, ...] | None) -> Probe | None:
+        """Run the model on a made-up input. Return None for one that is random, is sharded or cannot take it."""
+        if input_shape is None or self._is_repeatable is False or is_sharded(model):
+            return None
+        model = unwrap(model)
+        model = model.model if isinstance(model, Restricted) else model
+
+        def run() -> Probe | None:
+            probe = make_probe(model, input_shape)
+            if self._is_repeatable is None:
+                self._is_repeatable = difference_from(probe, model) is None
+            return probe if self._is_repeatable and not probe["outputs"].isnan().any() else None
+
+        with suppress(Exception), ExitStack() as undo, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for module in model.modules():  # one may keep a state from batch to batch, of the size of training's
+                undo.callback(vars(module).update, dict(vars(module)))
+            if any(map(is_compiled, model.modules())):  # compiling for this one input would take long
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            return isolated(run, [model], [], device_of(model))
+        return None
+
+
+def _architecture_of(model: nn.Module) -> str | None:
+    """Return the name under which the command builds the model, if the model knows it, as timm's do."""
+    config = getattr(receiver_of(model), "pretrained_cfg", None)
+    if not isinstance(config, dict) or not config.get("architecture"):
+        return None
+    return ".".join(filter(None, [f"timm/{config['architecture']}", config.get("tag")]))
+
+
+def _save(contents: dict[str, Any], file: Any) -> None:
+    try:
+        torch.save(contents, file)
+    except RuntimeError as error:  # when a write fails or is interrupted, torch fails again as it closes the archive
+        if isinstance(error.__context__, OSError | KeyboardInterrupt | SystemExit):
+            raise error.__context__ from None
+        raise
 
 
 def _whole_weights(model: nn.Module) -> dict[str, Any]:
@@ -125,66 +166,3 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
         value = state.pop(name)
         state[name.replace(f"{COMPILED_CHILD}.", "")] = value.cpu() if isinstance(value, torch.Tensor) else value
     return state
-
-
-class _NoRecipe(Exception):
-    """Says why no Recipe gives the inputs that the model got."""
-
-
-def _recipe_of(task: Task, data: Any) -> Recipe:
-    """Return the Recipe that gives the very inputs that the model got from the data."""
-    if not task.keeps_inputs:
-        raise _NoRecipe("a forward or a framework's hook may change the inputs")
-    loader = find_loader(data)
-    is_stock_loader = is_plain_loader(data) or is_prepared(data)
-    if loader is not None and not (is_stock_loader and loader.collate_fn is default_collate):
-        raise _NoRecipe("the loader or its collate_fn may change the inputs")
-    recipes = set(map(_recipe_of_part, _known_parts(dataset_in(data))))
-    if len(recipes) > 1:
-        raise _NoRecipe("the dataset's parts have different transforms")
-    return recipes.pop()
-
-
-def _known_parts(dataset: Any) -> list[Known]:
-    known = recognise(dataset)
-    if type(known.dataset) is ConcatDataset:
-        return [part for inner in known.dataset.datasets for part in _known_parts(inner)]
-    if isinstance(known.dataset, Subset | ConcatDataset):
-        raise _NoRecipe("a subclass of Subset or ConcatDataset may change the inputs")
-    return [known]
-
-
-def _recipe_of_part(known: Known) -> Recipe:
-    """Make the Recipe from the transform's settings, and check it on the dataset's first sample."""
-    if known.stages is None:
-        raise _NoRecipe("the transform has a step that is not one of torchvision's deterministic ones")
-    if getattr(known.dataset, "value_range", None) is not None:
-        raise _NoRecipe("the images are read with a value_range")
-    image = _first_image(known.dataset)
-    recipe = as_recipe(known.stages, image.mode == "L", upright=bool(getattr(known.dataset, "upright", False)))
-    if recipe is not None:
-        transform = recipe.transform()
-        if passes_spot_check(known.dataset, 0, lambda: transform(image.convert("RGB"))[None], _LAST_BIT):
-            return recipe
-    raise _NoRecipe("a Recipe can only convert to grey, resize, crop and normalise, in that order")
-
-
-def _first_image(dataset: Any) -> Any:
-    """Return the Pillow image that the dataset gives its transform for its first sample."""
-    from PIL.Image import Image
-
-    images: list[Any] = []
-
-    def note_and_transform(image: Any) -> Any:
-        images.append(image)
-        return dataset.transform(image)
-
-    try:
-        watched = copy.copy(dataset)
-        watched.transform = note_and_transform
-        watched[0]
-    except Exception as error:  # such as a stream, or a dataset that works only in its workers
-        raise _NoRecipe(f"the dataset's first input cannot be looked at ({type(error).__name__})") from error
-    if len(images) != 1 or not isinstance(images[0], Image) or images[0].mode not in ("L", "RGB"):
-        raise _NoRecipe("the transform is not given a grey or RGB Pillow image")
-    return images[0]

@@ -19,10 +19,20 @@ from ..scoring.samples import Count, Counts, Samples
 from ..scoring.scorer import Kept, Scorer
 from ..scoring.statistics import relabel
 from ..scoring.sums import ClassSums, Unranked
-from .batches import Batch, Coverage, Numbers, class_indices, count_samples, is_reordered, length_of, samples_in
+from .batches import (
+    Batch,
+    Coverage,
+    Numbers,
+    class_indices,
+    count_samples,
+    input_shape_of,
+    is_reordered,
+    length_of,
+    samples_in,
+)
 from .data.source import Source, Timing
 from .metric_feed import MetricFeed
-from .model.task import Scored, Task
+from .model.task import Scored, Step, Task
 
 Ranking = Rows | ClassSums | Unranked
 
@@ -75,6 +85,7 @@ class Trace:
     def __init__(self, task: Task, is_needed: bool) -> None:
         self._needs_evidence = not task.keeps_order and task.scoring.is_ranked
         self._is_lost = not is_needed
+        self.input_shape: tuple[int, ...] | None = None  # of the first sample, if that is one tensor of floats
         self._notes_sizes = not task.scoring.is_ranked
         self._unscored_sizes: deque[int | None] = deque()
         self._index = Column()
@@ -84,7 +95,9 @@ class Trace:
 
     def following(self, batches: Iterable[Batch]) -> Iterator[Any]:
         """Yield the data of each batch."""
-        for batch in batches:
+        for number, batch in enumerate(batches):
+            if not number:
+                self.input_shape = input_shape_of(batch.data)
             if batch.index is None:
                 self._is_lost = True
             elif not self._is_lost:
@@ -147,14 +160,25 @@ class Outcome:
     info: DatasetInfo
     coverage: Coverage
     is_fast: bool
+    input_shape: tuple[int, ...] | None
+    rounding: float
     ranks: tuple[int, ...] = ()  # whose samples it holds, in order, once they are merged
 
 
-def outcome_of(totals: Totals[Any], trace: Trace, source: Source, info: DatasetInfo, is_fast: bool) -> Outcome:
+def outcome_of(totals: Totals[Any], trace: Trace, source: Source, step: Step, is_fast: bool) -> Outcome:
     ranking = totals.ranking()
-    is_traced = trace.has_place_of_each(ranking)
-    size = length_of(source.dataset)
-    return Outcome(ranking, totals.loss.fetched(), trace.places(), is_traced, size, info, source.coverage(), is_fast)
+    return Outcome(
+        ranking=ranking,
+        loss=totals.loss.fetched(),
+        places=trace.places(),
+        is_traced=trace.has_place_of_each(ranking),
+        size=length_of(source.dataset),
+        info=step.info,
+        coverage=source.coverage(),
+        is_fast=is_fast,
+        input_shape=trace.input_shape,
+        rounding=step.rounding(),
+    )
 
 
 def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float], timing: Timing) -> Result:
@@ -185,6 +209,8 @@ def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float]
         seconds=timing.seconds,
         loading_seconds=timing.loading_seconds,
         _own_figures=figures,
+        _input_shape=outcome.input_shape,
+        _rounding=outcome.rounding,
         _restricted_to=task.ranked_classes,
         _subset=outcome.info.subset,
         _size=outcome.size,

@@ -101,8 +101,7 @@ def run_pass(
     def score() -> Result:
         share = _own_share(task, data, options, ranks)
         source = with_shortcuts(share.source, cache, device if task.takes_device_batches else CPU)
-        info = _describe(source.dataset, task)
-        step = Step(task, device, options.autocast, info)
+        step = Step(task, device, options.autocast, _describe(source.dataset, task))
 
         metrics = MetricFeed(task, ranks, options.samples)
         totals = Totals(task, new_scorer(task.scoring, options.samples), metrics)
@@ -113,7 +112,7 @@ def run_pass(
             for batch in plan.batches:
                 totals.add(plan.step(batch), trace.next_size())
 
-        outcome = outcome_of(totals, trace, source, info, plan.is_fast)
+        outcome = outcome_of(totals, trace, source, step, plan.is_fast)
         if ranks is not None:
             outcome = merge_ranks(outcome, share, ranks)
         measured = metrics.figures(outcome.places, outcome.ranks), clock.read()

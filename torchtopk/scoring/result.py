@@ -105,6 +105,8 @@ class Result:
     seconds: float | None = None
     loading_seconds: float | None = None
     _own_figures: Mapping[str, float] = field(default_factory=dict)  # those of the pass's `metrics`
+    _input_shape: tuple[int, ...] | None = None  # of a sample, where the input was one tensor of floats
+    _rounding: float = 0.0  # how far the pass's precision may move an output, as a part of its size
     _subset: int | None = None  # a hash of the indices of the Subset that was scored
     _size: int | None = None  # the length of the dataset; None for a stream
 

@@ -3,6 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from operator import itemgetter
 from os import PathLike
 from pathlib import Path
@@ -11,9 +12,11 @@ import torch
 
 from ..scoring.result import Result
 from ..scoring.samples import Samples
-from .text import Row, best_separator, open_text, rows, some
+from .tables import Row, open_text, rows, separators_in, some
 
 MAX_PREDICTION_BYTES = 2 << 30
+_EXAMINED_BYTES = 1 << 20  # so that a large file is never in memory whole
+_TITLE_ROWS = 200
 _NEEDED = ("index", "path", "true_index", "loss", "index_1", "probability_1", "num_classes", "outputs")
 
 
@@ -31,14 +34,14 @@ def read_predictions(path: str | PathLike[str]) -> Result:
         path: A CSV file of at most 2 GiB. It must have labels, so it cannot be one written for `predict`.
     """
     path = Path(path)
-    with open_text(path, MAX_PREDICTION_BYTES) as file:
-        separator = best_separator(path, file.read(100_000), _is_header) or ","
-        file.seek(0)
-        table = rows(path, file, separator)
-        header = next((cells for _, cells in table if _is_header(cells)), None)
-        if header is None:
-            raise ValueError(f"{path} is not a prediction file: expected the columns {some(_NEEDED, 8)}")
-        return _read_rows(path, {name.lower(): column for column, name in enumerate(header)}, table)
+    with open_text(path, MAX_PREDICTION_BYTES, _EXAMINED_BYTES) as file:
+        for separator in separators_in(path, file.read(100_000)):
+            file.seek(0)
+            table = rows(path, file, separator)
+            header = next((cells for _, cells in islice(table, _TITLE_ROWS) if _is_header(cells)), None)
+            if header is not None:
+                return _read_rows(path, {name.lower(): column for column, name in enumerate(header)}, table)
+    raise ValueError(f"{path} is not a prediction file: expected the columns {some(_NEEDED, 8)}")
 
 
 def _is_header(cells: list[str]) -> bool:

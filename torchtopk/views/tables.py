@@ -23,43 +23,55 @@ class Grouping(NamedTuple):
         return "95% interval" if self.column is None else f"95% interval by {self.column}"
 
 
-class Ranked(NamedTuple):
-    """One row of the table of several checkpoints."""
+class Entry(NamedTuple):
+    """One result, with what the command shows beside it."""
 
     result: Result
     about: Mapping[str, str]
     grouping: Grouping
-    is_tied: bool | None  # whether its difference from the best could be noise. None for the best.
+    in_training: Mapping[str, float] | None  # the figures that its checkpoint records
+    is_tied: bool | None  # whether its difference from the best of several could be noise
+
+    def trained(self, name: str) -> str:
+        value = (self.in_training or {}).get(name)
+        if value is None:
+            return ""
+        return f"{value:.4f}" if name == "loss" else f"{value:.2%}"
 
 
 def format_about(about: Mapping[str, str]) -> str:
     return aligned(list(about.items()), range(2))
 
 
-def format_result(result: Result, about: Mapping[str, str], grouping: Grouping) -> str:
-    """How the figures were obtained, then the figures."""
-    rows = [["", "value", "hits", grouping.heading]]
+def format_result(entry: Entry) -> str:
+    """Give how the figures were obtained, and then the figures."""
+    result, grouping = entry.result, entry.grouping
+    rows = [["", "value", "hits", grouping.heading, "in training" if entry.in_training else ""]]
     for k in result.k:
-        rows.append([f"top-{k}", percent(result, k), f"{result.count_hits(k):,}", span(result, k, grouping.groups)])
-    rows += [[title, value, "", ""] for title, value in other_figures(result).items()]
-    return f"{format_about(_with_remarks(result, about))}\n\n{aligned(rows, range(1))}"
+        hits = f"{result.count_hits(k):,}"
+        rows.append([f"top-{k}", percent(result, k), hits, span(result, k, grouping.groups), entry.trained(f"top{k}")])
+    rows += [[title, value, "", "", entry.trained(title)] for title, value in other_figures(result).items()]
+    return f"{format_about(_with_remarks(result, entry.about))}\n\n{aligned(rows, range(1))}"
 
 
-def format_ranking(ranked: Sequence[Ranked]) -> str:
-    """Several results on the same data, in the given order. What they have in common is said once."""
-    ks = ranked[0].result.k
-    titles = list(dict.fromkeys(title for one in ranked for title in other_figures(one.result)))
-    abouts = [_with_remarks(one.result, one.about) for one in ranked]
+def format_ranking(entries: Sequence[Entry]) -> str:
+    """Give several results on the same data, in the given order. What they have in common is said once."""
+    ks = entries[0].result.k
+    titles = list(dict.fromkeys(title for entry in entries for title in other_figures(entry.result)))
+    abouts = [_with_remarks(entry.result, entry.about) for entry in entries]
     common = {name: text for name, text in abouts[0].items() if all(about.get(name) == text for about in abouts)}
-    rows = [["#", "weights", *(f"top-{k}" for k in ks), *titles, f"top-{ks[0]} {ranked[0].grouping.heading}"]]
+    trained = f"top-{ks[0]} in training" if any(entry.in_training for entry in entries) else ""
+    rows = [["#", "weights", *(f"top-{k}" for k in ks), *titles, f"top-{ks[0]} {entries[0].grouping.heading}", trained]]
     notes: dict[str, str] = {}
-    for place, ((result, _, grouping, is_tied), about) in enumerate(zip(ranked, abouts, strict=True), 1):
+    for place, (entry, about) in enumerate(zip(entries, abouts, strict=True), 1):
+        result = entry.result
+        weights = f"{about['weights']} *" if entry.is_tied else about["weights"]
         figures = [*(percent(result, k) for k in ks), *(other_figures(result).get(title, "") for title in titles)]
-        weights = f"{about['weights']} *" if is_tied else about["weights"]
-        rows.append([str(place), weights, *figures, span(result, ks[0], grouping.groups)])
+        interval = span(result, ks[0], entry.grouping.groups)
+        rows.append([str(place), weights, *figures, interval, entry.trained(f"top{ks[0]}")])
         notes |= {f"#{place} {name}": text for name, text in about.items() if name not in (*common, "weights")}
     legend = f"\n* cannot be told from the best: the difference in top-{ks[0]} could be noise"
-    return f"{format_about(common | notes)}\n\n{aligned(rows, range(2))}{legend * any(one.is_tied for one in ranked)}"
+    return f"{format_about(common | notes)}\n\n{aligned(rows, range(2))}{legend * any(one.is_tied for one in entries)}"
 
 
 def format_groups(column: str, parts: Mapping[Any, Result]) -> str:

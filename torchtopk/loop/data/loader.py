@@ -300,11 +300,26 @@ def load_batches(loader: Loader, dataset: Any, batches: Sequence[Any] = ()) -> G
     if isinstance(script, _Script):
         script.batches = batches
     readers[os.getpid()] = reader
+    loaded = 0
     try:
-        yield from reader
-    except Exception:  # the workers may be in any state, so the next pass starts new ones
-        readers.pop(os.getpid(), None)
+        for collated in reader:
+            loaded += 1
+            yield collated
+    except Exception as error:
+        readers.pop(os.getpid(), None)  # the workers may be in any state, so the next pass starts new ones
+        if isinstance(error, ValueError | OSError) and loader.num_workers and not loader.worker_init_fn:
+            _raise_here(error, dataset, batches[loaded : loaded + 1], is_batched=loader.batch_sampler is not None)
         raise
+
+
+def _raise_here(error: Exception, dataset: Any, batches: Sequence[Any], is_batched: bool) -> None:
+    """Load in this process what a worker failed on, to raise the error itself. A worker sends only its traceback."""
+    try:
+        for key in chain.from_iterable(batches) if is_batched else batches:
+            dataset[key]
+    except Exception as own:
+        if type(own) is type(error):
+            raise own from None
 
 
 def settings_of(loader: Loader) -> dict[str, Any]:

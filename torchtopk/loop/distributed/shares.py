@@ -237,7 +237,18 @@ def merge_ranks(own: Outcome, share: Share, ranks: Ranks) -> Outcome:
     size = length_of(share.dataset) if share.is_common else sum(part.size for part in with_rows)
     is_fast = all(part.outcome.is_fast for part in with_rows)
     counted = tuple(part.rank for part in parts)
-    return Outcome(ranking, loss, places, is_traced, None if is_stream else size, info, coverage, is_fast, counted)
+    return replace(
+        with_rows[0].outcome,
+        ranking=ranking,
+        loss=loss,
+        places=places,
+        is_traced=is_traced,
+        size=None if is_stream else size,
+        info=info,
+        coverage=coverage,
+        is_fast=is_fast,
+        ranks=counted,
+    )
 
 
 def _joined_places(parts: list[_Part], is_common: bool) -> Numbers | None:

@@ -17,10 +17,6 @@ from ..batches import copy_batch, is_pair, leaves
 from .task import PassPlan, Scored, Step, Task
 from .wrappers import Restricted, is_compiled, is_sharded, unwrap
 
-# How far the copy's outputs may be from the model's, relative to their size, by the precision that both compute in.
-_TOLERANCE = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-_TF32_TOLERANCE = 1e-2
-
 _GROUP_NUMBERS = 1_250_000  # inputs that suit the CPU's cache: eight 224-pixel images
 _FEWEST_ROWS = 4
 _MOST_ROWS = 1024
@@ -40,7 +36,7 @@ def speed_up(plain: Step, batches: Iterator[Any]) -> PassPlan:
     if not head:
         return PassPlan(plain, batches)
 
-    trial = _Trial(plain, head, _tolerance(plain))
+    trial = _Trial(plain, head, plain.rounding())
     for fold in (True, False) if _can_fold(model) else (False,):
         for size in (rows, None) if rows else (None,):
             # Any model may resist copying, tracing or the new layout. The plain one is always right.
@@ -154,16 +150,6 @@ def _never_alone(step: RunBatch) -> RunBatch:
         return doubled._replace(rows=doubled.rows[:1], labels=doubled.labels[:1])
 
     return run
-
-
-def _tolerance(step: Step) -> float:
-    kind = "cpu" if step.device is None else step.device.type
-    dtypes = {weight.dtype for weight in step.model.parameters()} | {torch.float32}
-    with step.precision():
-        if torch.is_autocast_enabled(kind):
-            dtypes.add(torch.get_autocast_dtype(kind))
-    tolerance = max(allowed for dtype, allowed in _TOLERANCE.items() if dtype in dtypes)
-    return max(tolerance, _TF32_TOLERANCE) if kind == "cuda" else tolerance  # cuDNN convolves in TF32 by default
 
 
 def _can_copy(model: nn.Module) -> bool:

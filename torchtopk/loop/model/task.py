@@ -26,6 +26,8 @@ from ..batches import HALF_PRECISION, copy_batch, in_float32, is_pair, leaves, t
 from ..options import Context, Forward, Options
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
+_ROUNDING = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+_TF32_ROUNDING = 1e-2
 _INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x", "data", "features")
 
 
@@ -218,11 +220,11 @@ class Step:
         self.model = task.model
         self.device = device
         self._autocast = autocast
-        self._info = info
+        self.info = info
         self._reader = OutputReader(task, None if info.classes is None else len(info.classes), self.precision)
 
     def with_model(self, model: nn.Module) -> "Step":
-        return Step(replace(self.task, model=model), self.device, self._autocast, self._info)
+        return Step(replace(self.task, model=model), self.device, self._autocast, self.info)
 
     def __call__(self, batch: Any) -> Scored:
         moved = self.task.move(batch, self.device)
@@ -232,7 +234,7 @@ class Step:
         if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
             copies.synchronize()
         scored = self._reader.read(forwarded.given, forwarded.targets, forwarded.layout)
-        may_check = self._info.checks and scored.layout.has_labels
+        may_check = self.info.checks and scored.layout.has_labels
         if may_check and _is_same_memory(scored.labels, label_of(moved)):  # else they may be renumbered
             self._check_classes(scored.rows)
         return scored
@@ -245,9 +247,19 @@ class Step:
         with self.task.precision(), torch.autocast(self.device.type if self.device else "cpu", self._autocast):
             yield
 
+    def rounding(self) -> float:
+        """Return how far the precision that the model computes in may move an output, as a part of its size."""
+        kind = "cpu" if self.device is None else self.device.type
+        dtypes = {weight.dtype for weight in self.model.parameters()} | {torch.float32}
+        with self.precision():
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                dtypes.add(torch.get_autocast_dtype(kind))
+        rounding = max(allowed for dtype, allowed in _ROUNDING.items() if dtype in dtypes)
+        return max(rounding, _TF32_ROUNDING) if kind == "cuda" else rounding  # cuDNN convolves in TF32 by default
+
     def _check_classes(self, rows: Tensor) -> None:
         if rows.ndim == 2:
-            for check in self._info.checks:
+            for check in self.info.checks:
                 check(max(2, rows.shape[1]))  # one output a sample is for two classes
 
 

@@ -1,0 +1,1 @@
+"""Images as Datasets, wherever they are kept."""

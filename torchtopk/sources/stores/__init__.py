@@ -1,1 +1,0 @@
-"""Where images are kept: a folder, an archive, or a table."""
