@@ -132,6 +132,12 @@ def _explained(path: Path) -> Iterator[None]:
         raise type(error)(f"cannot write {path}: {error.strerror or error}") from None
 
 
+def version_of(file: Path) -> tuple[int, int, int]:
+    """Return a value that changes when the file is replaced or written to. Unlike `stamp_of`, it never waits."""
+    status = file.stat()
+    return status.st_mtime_ns, status.st_size, status.st_ino
+
+
 def stamp_of(file: StrPath) -> Stamp | None:
     """Return a value that any later change to the file will change, or None if the file is gone."""
     try:

@@ -46,18 +46,27 @@ def difference_from(probe: Mapping[str, Any], model: nn.Module) -> str | None:
     return f"its outputs differ by {distance / max(_size_of(probe['outputs']), allowed):.1%} of their size"
 
 
+def rounding_of(probe: Mapping[str, Any], model: nn.Module) -> float:
+    """Measure how far the model's own precision and any autocast move its outputs, as a part of their size."""
+    weights = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
+    outputs = _scores_in(model(_inputs_for(model, probe["input_shape"]).to(next(weights, torch.float32))))
+    return _size_of(_some_of(outputs) - probe["outputs"]) / _size_of(probe["outputs"])
+
+
 def _outputs_of(model: nn.Module, input_shape: Sequence[int]) -> Tensor:
     """Return the model's scores, computed in float32 whatever its weights and any autocast."""
-    tensors = dict(chain(model.named_parameters(), model.named_buffers()))
-    device = next((tensor.device for tensor in tensors.values() if not tensor.is_meta), torch.device("cpu"))
-    noise = np.random.RandomState(0).standard_normal((_ROWS, *input_shape))  # NumPy keeps this stream for ever
-    inputs = torch.from_numpy(noise).float().to(device)
-    converted = {
-        name: one.float() for name, one in tensors.items() if one.is_floating_point() and one.dtype != inputs.dtype
-    }
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    inputs = _inputs_for(model, input_shape)
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    converted = {name: one.float() for name, one in tensors if one.is_floating_point() and one.dtype != inputs.dtype}
+    with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
         outputs = torch.func.functional_call(model, converted, inputs) if converted else model(inputs)
     return _scores_in(outputs)
+
+
+def _inputs_for(model: nn.Module, shape: Sequence[int]) -> Tensor:
+    devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta)
+    noise = np.random.RandomState(0).uniform(-2, 2, (_ROWS, *shape))  # NumPy will never change this stream
+    return torch.from_numpy(noise).float().to(next(devices, "cpu"))
 
 
 def _scores_in(outputs: Any) -> Tensor:

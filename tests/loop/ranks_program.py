@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+import time
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -385,4 +386,5 @@ if __name__ == "__main__":
             outcomes[name] = f"{type(error).__name__}: {error}"
     torch.save(outcomes, f"{folder}/{rank}.pt")
     dist.barrier()
+    time.sleep(0.1)  # a thread of gloo's that is still busy when Python ends aborts the process
     dist.destroy_process_group()

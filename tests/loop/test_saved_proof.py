@@ -200,7 +200,7 @@ def test_no_sample_is_in_the_file_and_the_probe_is_the_models_output():
     model = network().eval()
     for data in ([(torch.rand(5, 3, 20, 20), torch.arange(5) % 4)], [(torch.ones(1, 3, 20, 20), [0])]):
         Validator(model, data, save_best="best.pt").run()
-        noise = torch.from_numpy(np.random.RandomState(0).standard_normal((2, 3, 20, 20))).float()
+        noise = torch.from_numpy(np.random.RandomState(0).uniform(-2, 2, (2, 3, 20, 20))).float()
         torch.testing.assert_close(torch.load("best.pt")["probe"]["outputs"], model(noise).flatten())
 
 
@@ -275,7 +275,7 @@ def test_half_precision_weights_store_outputs_of_float32():
 
 
 FROM_DDP = f"""
-import torch, torchtopk
+import os, torch, torchtopk
 from torch.utils.data import DataLoader, DistributedSampler
 from {__name__} import ARCHITECTURES, build
 
@@ -285,7 +285,7 @@ for number, name in enumerate(ARCHITECTURES):
     loader = DataLoader(data, 4, sampler=DistributedSampler(data))
     torchtopk.Validator(torch.nn.parallel.DistributedDataParallel(model), loader, save_best=f"{{number}}.pt").run()
 torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+os._exit(0)  # gloo's threads can abort a process that ends in the usual way
 """
 
 

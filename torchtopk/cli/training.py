@@ -46,5 +46,5 @@ def _difference(figures: dict[str, float], result: Result, rounding: float) -> s
         return None
     return (
         f"These are the images that training scored, but the figures differ: {'; '.join(found)}. "
-        "The model, the preprocessing or the labels are not those of training."
+        "The model, its precision, the preprocessing or the labels are not those of training."
     )

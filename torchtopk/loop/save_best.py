@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..files import Stamp, StrPath, check_writable, replacing, stamp_of
+from ..datasets import DatasetInfo
+from ..files import StrPath, check_writable, replacing, version_of
 from ..loader_kinds import dataset_in
-from ..probe import Probe, difference_from, make_probe
+from ..probe import Probe, difference_from, make_probe, rounding_of
 from ..processes import rank, world_size
 from ..scoring.result import Result
 from ..torch_internals import COMPILED_CHILD
@@ -19,15 +20,16 @@ from .data_record import NOT_IMAGES, DataRecord, record_of
 from .distributed.collectives import Ranks, claim, is_claimed_by_lower_rank
 from .history import Row
 from .model.isolation import isolated
-from .model.task import Task
+from .model.task import Step, Task
 from .model.wrappers import Restricted, device_of, is_compiled, is_sharded, is_zero3, receiver_of, unwrap
-from .options import Distributed
+from .options import Options
 
 CHECKPOINT_FORMAT = 2
+_HALF_PRECISION = 0.01  # a pass that rounds this much is not in full float32
 
 
 class BestSaver:
-    def __init__(self, path: StrPath, model: nn.Module, ranks: Ranks | None, distributed: Distributed) -> None:
+    def __init__(self, path: StrPath, model: nn.Module, ranks: Ranks | None, options: Options) -> None:
         """`ranks` are those that share the passes. They save one model, as do the ranks of a sharded one."""
         if is_zero3(model):
             raise ValueError("save_best cannot gather the weights of ZeRO-3; use DeepSpeed's own saving, under is_best")
@@ -36,11 +38,12 @@ class BestSaver:
         self._path = Path(path)
         self._ranks = ranks
         self._is_writer = ranks is None or rank() == 0
-        self._expects_own_file = distributed is False
+        self._expects_own_file = options.distributed is False
+        self._autocast = options.autocast
         self._has_warned = False
         self._recorded: tuple[tuple[int, int | None], DataRecord] | None = None  # with the dataset's id and length
         self._is_repeatable: bool | None = None  # whether the model gives the same outputs twice
-        self._written: tuple[Row, Stamp | None] | None = None
+        self._written: tuple[Row, tuple[int, ...]] | None = None
         if self._is_writer:
             claim(str(self._path.resolve()))
         if self._may_write():
@@ -63,12 +66,13 @@ class BestSaver:
 
     def _write(self, task: Task, data: Any, result: Result, row: Row, best: Row | None) -> None:
         record = self._record_of(task, data, result)
+        probe, rounding = self._probe(task, result)
         contents = {
             "format": CHECKPOINT_FORMAT,
             "saved_by": "torchtopk",
             "model": _whole_weights(task.model),
             "arch": _architecture_of(task.model),
-            "probe": self._probe(task.model, result._input_shape),
+            "probe": probe,
             "classes": record.classes,
             "why_no_classes": record.why_no_classes,
             "preprocessing": record.recipe.to_dict() if record.recipe else f"not recorded: {record.why_no_recipe}",
@@ -76,11 +80,11 @@ class BestSaver:
             "step": row["step"],
             "figures": dict(row),
             "data": record.fingerprint,
-            "rounding": result._rounding,
+            "rounding": rounding,
         }
         with replacing(self._path, "wb", keeps_old=not self._holds(best)) as file:
             _save(contents, file)
-        self._written = row, stamp_of(self._path)
+        self._written = row, version_of(self._path)
 
     def _may_write(self) -> bool:
         """Whether this rank writes the file. Of the ranks that validate alone and name one path, the lowest does."""
@@ -95,7 +99,7 @@ class BestSaver:
         """Whether the file at the path is the checkpoint of the pass `best`."""
         if best is None or not self._path.is_file():
             return False
-        if self._written == (best, stamp_of(self._path)):
+        if self._written == (best, version_of(self._path)):
             return True
         try:
             saved = torch.load(self._path, "meta", weights_only=True)["figures"]
@@ -114,18 +118,29 @@ class BestSaver:
             warnings.warn(f"{message}: {record.why_no_recipe}", stacklevel=2)
         return record
 
-    def _probe(self, model: nn.Module, input_shape: tuple[int, ...] | None) -> Probe | None:
-        """Run the model on a made-up input. Return None for one that is random, is sharded or cannot take it."""
-        if input_shape is None or self._is_repeatable is False or is_sharded(model):
-            return None
-        model = unwrap(model)
+    def _probe(self, task: Task, result: Result) -> tuple[Probe | None, float]:
+        """Run the model on a made-up input. Return the probe, and how far the pass's precision may move an output.
+
+        There is no probe for a model that is random, is sharded or cannot take the input.
+        """
+        input_shape, without = result._input_shape, (None, result._rounding)
+        if input_shape is None or self._is_repeatable is False or is_sharded(task.model):
+            return without
+        model = unwrap(task.model)
         model = model.model if isinstance(model, Restricted) else model
 
-        def run() -> Probe | None:
+        def run() -> tuple[Probe | None, float]:
             probe = make_probe(model, input_shape)
             if self._is_repeatable is None:
                 self._is_repeatable = difference_from(probe, model) is None
-            return probe if self._is_repeatable and not probe["outputs"].isnan().any() else None
+            if not self._is_repeatable or probe["outputs"].isnan().any():
+                return without
+            if result._rounding < _HALF_PRECISION:
+                return probe, result._rounding
+            # Some networks magnify rounding many times over.
+            with suppress(Exception), Step(task, device_of(model), self._autocast, DatasetInfo()).precision():
+                return probe, max(result._rounding, 4 * rounding_of(probe, model))
+            return probe, result._rounding
 
         with suppress(Exception), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -134,7 +149,7 @@ class BestSaver:
             if any(map(is_compiled, model.modules())):  # compiling for this one input would take long
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             return isolated(run, [model], [], device_of(model))
-        return None
+        return without
 
 
 def _architecture_of(model: nn.Module) -> str | None:

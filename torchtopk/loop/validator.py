@@ -121,7 +121,7 @@ class Validator:
         self._cache = cache_for(cache, data)
         self._tracker = Tracker(self._task)
         ranks = ranks_for(self._task, data, self._options)
-        self._saver = None if save_best is None else BestSaver(save_best, model, ranks, self._options.distributed)
+        self._saver = None if save_best is None else BestSaver(save_best, model, ranks, self._options)
 
     @property
     def model(self) -> nn.Module:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..questions import GIVE_CLASSES, Answer, Question
 from ..scoring.result import Result
+from ..scoring.statistics import wilson
 from .labels.class_order import ORDERS, Numbering, Reading
 from .tables import some
 
@@ -60,14 +61,14 @@ def doubt_about(result: Result, reading: Reading, others: Sequence[Assumption]) 
 
 
 def _order_assumed(result: Result, reading: Reading) -> list[Assumption]:
-    """Describe the assumed order, if there is one, with each other order under which the model does better."""
+    """Describe the assumed order, if there is one, with each other order under which the model beats chance."""
     if reading.assumed_order is None:
         return []
     scores = {order: _accuracy_under(rival, result, reading) for order, rival in reading.rivals.items()}
     answers = [
         Answer({"class_order": order}, f"{ORDERS[order]}, which gives {scores[order]:.2%}")
         for order in sorted(scores, key=scores.__getitem__, reverse=True)
-        if scores[order] > result.accuracy_at(1)
+        if wilson(scores[order] * result.count, result.count)[0] > 1 / result.ranked_classes
     ]
     examples = " and ".join(f"{label!r:.40} is output {output}" for label, output in list(reading.outputs.items())[:2])
     what = f"the label {examples}" if examples else "each label's number is its output"

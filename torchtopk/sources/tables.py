@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import re
+import warnings
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -88,7 +89,9 @@ def _sheets_in(path: Path, data: bytes, limit: int) -> dict[str, TextIO]:
         if zipfile.is_zipfile(io.BytesIO(data)):
             _check_size(path, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()), limit)
         book = python_calamine.load_workbook(io.BytesIO(data))
-        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in book.sheet_names}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # of an option that Python 3.10's releases lack
+            sheets = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} cannot be read as a spreadsheet ({error}); save it as CSV") from None
     texts: dict[str, TextIO] = {}

@@ -13,6 +13,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import IO, Any
 
+from ...files import version_of
+
 MAX_MEMBER_BYTES = 512 << 20
 EXTENSIONS = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic",
@@ -99,7 +101,7 @@ class Packed(Store):
 
     def __init__(self, root: Path, files: list[Path]) -> None:
         self.root = root
-        self._versions = {file: _version_of(file) for file in files}
+        self._versions = {file: version_of(file) for file in files}
         self._reader = _Reader()
 
     def file(self, name: str) -> Path:
@@ -114,7 +116,7 @@ class Packed(Store):
 
     def read(self, name: str) -> bytes:
         file = self.file(name)
-        if _version_of(file) != self._versions[file]:
+        if version_of(file) != self._versions[file]:
             raise ValueError(f"{file} has changed since its images were listed; make the ImageSet again")
         if self._reader.process != os.getpid():  # a forked worker would share its place in the file with the parent
             self._reader = _Reader()
@@ -183,11 +185,6 @@ class _Reader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Reader, ()
-
-
-def _version_of(file: Path) -> tuple[int, int, int]:
-    status = file.stat()
-    return status.st_mtime_ns, status.st_size, status.st_ino
 
 
 def names_apart(files: list[Path]) -> dict[Path, str]:
