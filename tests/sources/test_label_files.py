@@ -74,6 +74,7 @@ def test_label_files(targets, text):
     ("text", "message"),
     [
         ("001,235\n002,965\n009,1", "labels without an image: '009'; images without a label: 'my café.JPEG'"),
+        ("file,label,site\n001,,1\n002,,0\nmy café,,1", "images with an empty label"),
         ("009,1\n001,235\n002,965", "labels without an image: '009'"),
         ("009.JPEG,goldfish\n001,235\n002,965", "labels without an image: '009.JPEG'"),
         ("file,a,b\n001,1,0\n002,0,1\nmy café,1,1", "not one 1 in them: 'my café: 2'"),

@@ -70,6 +70,9 @@ def choose_columns(where: str, table: Table, finder: Finder, choice: str | int |
     if has_no_labels:  # the images' folders or names give them
         return Columns(images.cells, None, by_heading=by_heading)
 
+    # A label column that is empty must not give way to another.
+    if not any(map(_is_headed_as_label, others)):
+        others += [column for column in columns if column is not images and _is_headed_as_label(column)]
     if choice is None and len(_likely_labels(others)) > 1:
         one_hot = read_one_hot(where, images.cells, {one.number - 1: one.cells for one in others}, headings)
         if one_hot is not None:
@@ -107,8 +110,12 @@ def _likely_labels(columns: list[Column]) -> list[Column]:
     return [column for column in likely if column.class_names or column.cells not in repeats]
 
 
+def _is_headed_as_label(column: Column) -> bool:
+    return heading_of(column.heading) in _LABEL_HEADINGS
+
+
 def _evidence_of_label(column: Column) -> float:
-    stated = (heading_of(column.heading) in _LABEL_HEADINGS) + bool(column.class_names)
+    stated = _is_headed_as_label(column) + bool(column.class_names)
     return stated or 0.5 * all(WORDNET_ID.match(str(cell)) for cell in column.cells[:_SAMPLE_ROWS])
 
 
