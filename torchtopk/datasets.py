@@ -100,14 +100,15 @@ def _listed_paths(dataset: Any) -> "_RelativePaths | None":
     listed = next((one for one in usual if _lists_files_of(dataset, one)), None)
     if listed is None:
         found = [one for one in getattr(dataset, "__dict__", {}).values() if _lists_files_of(dataset, one)]
-        listed = found[0] if len(found) == 1 and _IMAGE_NAME.search(str(_path_in(found[0][0]))) else None
+        listed = found[0] if len(found) == 1 and _IMAGE_NAME.search(str(_path_in(next(iter(found[0]))))) else None
     return None if listed is None else _RelativePaths(list(listed), getattr(dataset, "root", None))
 
 
 def _lists_files_of(dataset: Any, listed: Any) -> bool:
-    if not isinstance(listed, list | tuple) or not listed or not isinstance(dataset, Sized):
+    is_column = isinstance(listed, list | tuple) or getattr(listed, "ndim", None) == 1  # of NumPy or pandas
+    if not is_column or isinstance(listed, Tensor) or not isinstance(dataset, Sized):
         return False
-    first = _path_in(listed[0])
+    first = _path_in(next(iter(listed), None))
     return isinstance(first, str | os.PathLike) and bool(_FILE_NAME.search(str(first))) and len(listed) == len(dataset)
 
 

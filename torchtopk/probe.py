@@ -17,14 +17,15 @@ _ELSEWHERE = 3e-2, 3e-3
 Probe = dict[str, Any]
 
 
-def make_probe(model: nn.Module, input_shape: Sequence[int]) -> Probe:
-    """Run the model, which must be in eval mode, on an input with samples of that shape."""
-    outputs = _outputs_of(model, input_shape)
-    is_exact = outputs.is_cpu and torch.get_float32_matmul_precision() == "highest"
+def make_probe(model: nn.Module, input_shape: Sequence[int], input_scale: float) -> Probe:
+    """Run the model, which must be in eval mode, on an input with samples of that shape and about that size."""
+    outputs = _outputs_of(model, _inputs_for(model, input_shape, input_scale))
+    is_exact = outputs.is_cpu and torch.get_float32_matmul_precision() == "highest" and not _has_rounded_buffer(model)
     relative, absolute = _ON_A_CPU if is_exact else _ELSEWHERE
     values = _some_of(outputs)
     return {
         "input_shape": list(input_shape),
+        "input_scale": input_scale,
         "output_shape": list(outputs.shape),
         "outputs": values,
         "tolerance": relative * _size_of(values) + absolute,
@@ -34,7 +35,7 @@ def make_probe(model: nn.Module, input_shape: Sequence[int]) -> Probe:
 def difference_from(probe: Mapping[str, Any], model: nn.Module) -> str | None:
     """Say how the model's outputs differ from the probe's, or return None if only rounding parts them."""
     try:
-        found = make_probe(model, probe["input_shape"])
+        found = make_probe(model, probe["input_shape"], probe["input_scale"])
     except Exception as error:
         return f"it fails ({str(error).strip().partition(chr(10))[0]:.200})"
     if found["output_shape"] != probe["output_shape"]:
@@ -49,13 +50,19 @@ def difference_from(probe: Mapping[str, Any], model: nn.Module) -> str | None:
 def rounding_of(probe: Mapping[str, Any], model: nn.Module) -> float:
     """Measure how far the model's own precision and any autocast move its outputs, as a part of their size."""
     weights = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-    outputs = _scores_in(model(_inputs_for(model, probe["input_shape"]).to(next(weights, torch.float32))))
+    inputs = _inputs_for(model, probe["input_shape"], probe["input_scale"])
+    outputs = _scores_in(model(inputs.to(next(weights, torch.float32))))
     return _size_of(_some_of(outputs) - probe["outputs"]) / _size_of(probe["outputs"])
 
 
-def _outputs_of(model: nn.Module, input_shape: Sequence[int]) -> Tensor:
+def _has_rounded_buffer(model: nn.Module) -> bool:
+    """Return whether a buffer is in half precision and is not saved, so that a rebuilt model has it unrounded."""
+    rounded = {name for name, one in model.named_buffers() if one.dtype in (torch.float16, torch.bfloat16)}
+    return bool(rounded and rounded - model.state_dict().keys())
+
+
+def _outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
     """Return the model's scores, computed in float32 whatever its weights and any autocast."""
-    inputs = _inputs_for(model, input_shape)
     tensors = chain(model.named_parameters(), model.named_buffers())
     converted = {name: one.float() for name, one in tensors if one.is_floating_point() and one.dtype != inputs.dtype}
     with torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
@@ -63,10 +70,10 @@ def _outputs_of(model: nn.Module, input_shape: Sequence[int]) -> Tensor:
     return _scores_in(outputs)
 
 
-def _inputs_for(model: nn.Module, shape: Sequence[int]) -> Tensor:
+def _inputs_for(model: nn.Module, shape: Sequence[int], scale: float) -> Tensor:
     devices = (tensor.device for tensor in chain(model.parameters(), model.buffers()) if not tensor.is_meta)
     noise = np.random.RandomState(0).uniform(-2, 2, (_ROWS, *shape))  # NumPy will never change this stream
-    return torch.from_numpy(noise).float().to(next(devices, "cpu"))
+    return torch.from_numpy(noise * scale).float().to(next(devices, "cpu"))
 
 
 def _scores_in(outputs: Any) -> Tensor:

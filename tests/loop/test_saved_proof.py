@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -329,3 +330,60 @@ def test_the_draft_of_a_killed_run_is_cleared_up_and_one_in_use_is_not():
         Validator(nn.Linear(7, 7), [noisy(9)], save_best="best.pt").run()
         file.write("kept")
     assert sorted(os.listdir()) == ["best.pt", "notes.txt", "val"]
+
+
+def relabelled():
+    dataset = folder()
+    dataset.samples = [(path, {0: 1, 1: 0}.get(label, label)) for path, label in dataset.samples]
+    return dataset
+
+
+def merged():
+    return folder(target_transform=lambda label: min(label, 2))
+
+
+@pytest.mark.parametrize("factory", [relabelled, merged])
+def test_a_factory_that_numbers_its_labels_itself_is_not_renumbered(command, factory):
+    result = Validator(network(), factory(), k=1, save_best="best.pt").run()
+    status, out, _ = command(*EVAL[:4], "--data", f"{__name__}:{factory.__name__}", "--json", "-")
+    assert status == 0 and json.loads(out)["loss"] == pytest.approx(result.loss, rel=1e-5)
+
+
+@pytest.mark.parametrize("column", [np.array, lambda paths: pd.Series(paths, index=range(5, 17))])
+def test_files_may_be_listed_in_a_column_of_a_table(command, column):
+    photos = Photos()
+    photos.paths = column([str(path) for path, _ in photos.records])
+    photos.records = dict(enumerate(photos.records))
+    assert trained_and_scored(command, network(), photos) is None
+
+
+class Centred(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("shift", torch.tensor([1.003, 2.007, -3.007, 0.501]), persistent=False)
+
+    def forward(self, scores):
+        return scores - self.shift
+
+
+def centred():
+    return network(end=Centred)
+
+
+def test_an_unsaved_buffer_that_training_rounded_is_no_reason_to_refuse():
+    Validator(centred().bfloat16(), folder(), k=1, save_best="best.pt", autocast=torch.bfloat16).run()
+    assert load_model(f"{__name__}:centred", "best.pt").module[-1].shift.dtype == torch.float32
+
+
+def test_the_made_up_input_is_as_large_as_the_recipes(command):
+    data = folder(v1.Resize((32, 32)), v1.ToTensor(), v1.Normalize(0, 1 / 255))
+    assert "not the model that was saved" in trained_and_scored(command, network(activation=nn.ReLU6), data)
+
+
+def test_the_command_says_when_it_could_not_check_the_model(command):
+    class AlwaysDropping(nn.Module):
+        def forward(self, values):
+            return nn.functional.dropout(values)
+
+    Validator(network(activation=AlwaysDropping), folder(), k=1, save_best="best.pt").run()
+    assert "no outputs to check the model by" in command(*EVAL)[1]

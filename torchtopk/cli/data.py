@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..datasets import parts_of
 from ..loader_kinds import is_split_over_ranks
 from ..processes import world_size
 from ..scoring.wording import counted
 from ..sources.assumptions import Assumption
 from ..sources.images.builtin import NAMED, dataset_name, load_dataset
-from ..sources.labels.alignment import align
+from ..sources.labels.alignment import align, class_names
 from ..sources.labels.class_order import NUMBERS, Reading
 from ..sources.models.factories import import_factory, is_factory
 from .subject import Subject
@@ -88,7 +89,10 @@ def _from_dataset(source: Any, subject: Subject) -> Data:
     first = next(iter(loader), None)
     if first is None:
         raise ValueError(f"{subject.about['data']} holds no samples")
-    aligned, reading = align(dataset, subject.model.classes_for(subject.count_outputs(first), subject.args.class_order))
+    known, order = subject.model.known_classes, subject.args.class_order
+    if known.doubt and not any(class_names(part, known) for part in parts_of(dataset)):
+        order = order or "index"  # labels without names need no list to be matched to
+    aligned, reading = align(dataset, subject.model.classes_for(subject.count_outputs(first), order))
     subject.about["classes"] = str(reading.classes.source)
     if reading.classes.source == NUMBERS:
         subject.about["data"] += ", its labels taken as output indices"

@@ -13,6 +13,7 @@ from ..files import StrPath, check_writable, replacing, version_of
 from ..loader_kinds import dataset_in
 from ..probe import Probe, difference_from, make_probe, rounding_of
 from ..processes import rank, world_size
+from ..recipes import Recipe
 from ..scoring.result import Result
 from ..torch_internals import COMPILED_CHILD
 from .batches import CPU, length_of
@@ -66,7 +67,7 @@ class BestSaver:
 
     def _write(self, task: Task, data: Any, result: Result, row: Row, best: Row | None) -> None:
         record = self._record_of(task, data, result)
-        probe, rounding = self._probe(task, result)
+        probe, rounding = self._probe(task, result, record.recipe)
         contents = {
             "format": CHECKPOINT_FORMAT,
             "saved_by": "torchtopk",
@@ -118,7 +119,7 @@ class BestSaver:
             warnings.warn(f"{message}: {record.why_no_recipe}", stacklevel=2)
         return record
 
-    def _probe(self, task: Task, result: Result) -> tuple[Probe | None, float]:
+    def _probe(self, task: Task, result: Result, recipe: Recipe | None) -> tuple[Probe | None, float]:
         """Run the model on a made-up input. Return the probe, and how far the pass's precision may move an output.
 
         There is no probe for a model that is random, is sharded or cannot take the input.
@@ -130,7 +131,7 @@ class BestSaver:
         model = model.model if isinstance(model, Restricted) else model
 
         def run() -> tuple[Probe | None, float]:
-            probe = make_probe(model, input_shape)
+            probe = make_probe(model, input_shape, _scale_of_inputs(recipe))
             if self._is_repeatable is None:
                 self._is_repeatable = difference_from(probe, model) is None
             if not self._is_repeatable or probe["outputs"].isnan().any():
@@ -181,3 +182,8 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
         value = state.pop(name)
         state[name.replace(f"{COMPILED_CHILD}.", "")] = value.cpu() if isinstance(value, torch.Tensor) else value
     return state
+
+
+def _scale_of_inputs(recipe: Recipe | None) -> float:
+    """Return about how large the inputs are, which is 1 unless the recipe spreads them, as from 0 to 255."""
+    return 1.0 if recipe is None else max(1.0, 0.25 / float(torch.tensor(recipe.std).abs().min()))

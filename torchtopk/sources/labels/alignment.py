@@ -1,11 +1,12 @@
 """Matches the classes that any dataset names, as ImageFolder does, to a model's outputs."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from ...datasets import LABEL_KEYS, describe, innermost
+from ...datasets import LABEL_KEYS, describe, innermost, label_of
 from .class_list import Classes
 from .class_order import NUMBERS, Reading, in_order, match
 
@@ -18,13 +19,12 @@ def align(dataset: Any, known: Classes) -> tuple[Any, Reading]:
         return (dataset if is_unchanged else ConcatDataset(parts)), readings[0]
 
     assert known.count is not None
-    names = _class_names(dataset, known)
+    names = class_names(dataset, known)
     assumed_order = None if known.order else "index"
     if names is None:
         if known.order in ("index-1", "index+1"):
             raise ValueError(f"class order {known.order} is for labels in files; renumber those of your dataset in it")
-        numbers = [str(index) for index in range(known.count)]
-        return dataset, Reading(in_order(numbers), known if known.entries else Classes(numbers, NUMBERS), assumed_order)
+        return dataset, _as_outputs(known, assumed_order)
     if known.entries and names in (known.names, list(known.entries)):
         return dataset, Reading(in_order(names), known)
     if not known.entries and len(names) == known.count and (known.order or known.trained_order) in (None, "index"):
@@ -34,10 +34,27 @@ def align(dataset: Any, known: Classes) -> tuple[Any, Reading]:
     table = [reading.outputs[name] for name in names]
     if table == list(range(len(table))):
         return dataset, reading
+    if _is_renumbered(dataset, names):
+        return dataset, _as_outputs(known, assumed_order)
     return (_RelabelledStream if isinstance(dataset, IterableDataset) else _Relabelled)(dataset, table), reading
 
 
-def _class_names(dataset: Any, classes: Classes) -> list[str] | None:
+def _as_outputs(known: Classes, assumed_order: str | None) -> Reading:
+    """Take each label as the index of an output."""
+    numbers = [str(index) for index in range(known.count or 0)]
+    return Reading(in_order(numbers), known if known.entries else Classes(numbers, NUMBERS), assumed_order)
+
+
+def _is_renumbered(dataset: Any, names: list[str]) -> bool:
+    """Load an image of each class folder, and return whether a label is not that folder's place in `names`."""
+    places = in_order(names)
+    paths = describe(dataset).paths or ()
+    one_of = {PurePosixPath(path).parent.name: index for index, path in enumerate(paths)}
+    return any(label_of(dataset[index]) != places[folder] for folder, index in one_of.items() if folder in places)
+
+
+def class_names(dataset: Any, classes: Classes) -> list[str] | None:
+    """Return what the dataset calls its labels, if it says."""
     owner, _ = innermost(dataset)
     listed = getattr(owner, "wnids", None) or describe(owner).classes
     if listed is None or getattr(owner, "target_transform", None):

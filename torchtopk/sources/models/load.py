@@ -114,6 +114,8 @@ def _take_in(saved: Checkpoint, model: Model, key: str | None, keeps_preprocessi
         model.weights = str(loaded)
         if key is None or loaded.key == "model":  # a part that the user has picked out is not the saved model
             _require_saved_outputs(saved, model)
+            if own_entry(saved.metadata, "figures") and not own_entry(saved.metadata, "probe"):
+                model.weights += "; the file has no outputs to check the model by"
             model.training = saved.metadata if own_entry(saved.metadata, "figures") else None
 
     has_new_head = head_size(model.module) != pretrained_size
