@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import command, features, own_metrics, passes, scoring
+from . import command, features, leaks, own_metrics, passes, scoring
 
 BENCHMARKS = {
     "arrays": passes.arrays,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "scoring": scoring.run,
     "metrics": own_metrics.run,
     "command": command.run,
+    "leaks": leaks.run,
     "features": features.run,
     "gpu": passes.gpu,
 }

@@ -38,6 +38,7 @@ samples of three classes. It gets the third sample wrong.
 GROUPS = {
     "Passes": "validate Validator Tally predict Predictions next_token per_position Restricted Cache "
     "lightning.Validate",
+    "Checks": "check Findings Finding",
     "Results": "Result Samples Threshold compare Comparison",
     "Pictures and files": "plot_predictions plot_history plot_confusion plot_calibration "
     "write_report write_predictions read_predictions",
@@ -46,14 +47,26 @@ GROUPS = {
 }
 
 # Classes that users are given and do not make.
-RETURNED = ["Result", "Predictions", "Samples", "Threshold", "Comparison", "Loaded", "Model", "Question", "RankFailed"]
+RETURNED = [
+    "Findings",
+    "Finding",
+    "Result",
+    "Predictions",
+    "Samples",
+    "Threshold",
+    "Comparison",
+    "Loaded",
+    "Model",
+    "Question",
+    "RankFailed",
+]
 
 # Members without an underscore that only the package, torch or Lightning uses. Every other must be documented.
 INTERNAL = {
     "Restricted": "model outputs training present forward told",
     "Validate": "state_key state_dict load_state_dict "
     "on_train_start on_train_batch_end on_train_epoch_end on_validation_epoch_end",
-    "Validator": "model data every monitor patience min_delta warmup",
+    "Validator": "model data every monitor patience min_delta warmup says_remarks",
     "Cache": "pixels over",
     "Samples": "take log_odds hits",
     "ImageFiles": "transform upright value_range describe image_list",
@@ -138,7 +151,9 @@ def sections(item: griffe.Object, kind: str) -> list:
 
 def options_of_others(item: griffe.Object) -> set[str]:
     """The options that the item takes from `validate` or `Validator`, where they are described."""
-    owner = {"predict": "validate", "Validator": "validate", "Validate": "Validator"}.get(item.name)
+    owner = {"predict": "validate", "check": "validate", "Validator": "validate", "Validate": "Validator"}.get(
+        item.name
+    )
     return {one.name for one in parameters(item.package[owner].final_target)} if owner else set()
 
 

@@ -24,7 +24,7 @@ BATCH = torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 3.0], [0.0, 4.0, -torch.inf]])
 def test_the_public_names():
     assert set(torchtopk.__all__) == {
         *("validate", "Validator", "Tally", "Result", "predict", "split", "compare", "Restricted"),
-        *("next_token", "per_position"),
+        *("next_token", "per_position", "check", "Finding", "Findings"),
         *("load_checkpoint", "load_model", "load_dataset", "ImageSet", "ImageFiles", "Recipe"),
         *("plot_predictions", "plot_history", "plot_confusion", "plot_calibration"),
         *("Cache", "Predictions", "Samples", "Comparison", "Loaded", "Model", "Question", "RankFailed", "Threshold"),
@@ -43,6 +43,7 @@ def test_every_entry_point_lists_every_option_in_its_signature():
     assert list(shared) == [field.name for field in dataclasses.fields(Options)]
     for function, base, differing in (
         (torchtopk.Validator, shared, set()),
+        (torchtopk.check, shared, set()),
         (torchtopk.predict, shared, {"k", "metrics"}),
         (Validate, of_validator, {"distributed", "progress"}),
     ):
@@ -75,10 +76,10 @@ def imported_parts(path):
 
 
 BASE = {"recipes", "questions", "torch_internals", "loader_kinds", "files"}
-SHARED = BASE | {"scoring", "datasets", "files", "transforms", "decoding", "probe", "processes"}
+SHARED = BASE | {"scoring", "datasets", "files", "transforms", "decoding", "probe", "likeness", "progress", "processes"}
 
 
-@pytest.mark.parametrize("layer", ["loop", "views", "sources", *sorted(SHARED)])
+@pytest.mark.parametrize("layer", ["loop", "views", "sources", "leaks", *sorted(SHARED)])
 def test_imports_go_one_way(layer):
     place = ROOT / "torchtopk" / layer
     files = list(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
@@ -86,7 +87,7 @@ def test_imports_go_one_way(layer):
     if layer in SHARED:
         assert imported <= BASE
     else:
-        assert "scoring" in imported and imported <= SHARED
+        assert "scoring" in imported and imported <= SHARED | {"leaks"}
 
 
 def test_the_command_runs_models_through_the_public_api():

@@ -1,5 +1,6 @@
 """A validation pass for PyTorch: exact top-k accuracy and loss, without disturbing training."""
 
+from .loop.check import Finding, Findings, check
 from .loop.data.cache import Cache
 from .loop.distributed.collectives import RankFailed
 from .loop.model.tokens import next_token, per_position
@@ -33,6 +34,8 @@ __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "Comparison",
+    "Finding",
+    "Findings",
     "ImageFiles",
     "ImageSet",
     "Loaded",
@@ -47,6 +50,7 @@ __all__ = [
     "Tally",
     "Threshold",
     "Validator",
+    "check",
     "compare",
     "load_checkpoint",
     "load_dataset",

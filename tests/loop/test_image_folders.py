@@ -194,7 +194,9 @@ def test_the_command_decodes_each_image_once_for_all_checkpoints_of_a_recipe(com
             {"model": colour_model().state_dict(), "preprocessing": Recipe(size, 0, 1).to_dict()}, tmp_path / name
         )
     paths = [tmp_path / name for name in "abcd"]
-    assert command("eval", *paths, "--model", "support:colour_model", "--data", root, "--workers", 0)[0] == 0
+    flags = "--model", "support:colour_model", "--data", root, "--class-order", "sorted", "--workers", 0
+    status, _, err = command("eval", *paths, *flags)
+    assert status == 0, err
     assert len(decoded) == 2 * (COUNT + 1)  # one more for the check against the dataset's own item
 
 

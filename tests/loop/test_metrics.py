@@ -370,9 +370,8 @@ def test_multi_label(device, as_data):
     }
     assert result.metrics() == pytest.approx(expected, rel=1e-4) and result.count == 101
     assert str(result) == "criterion {criterion:.4f}  map {map:.4f}  101 samples".format(**result.metrics())
-    assert (
-        result.to_dict() == {"format": 1, "count": 101, "left_out": 0, "repeated": 0, "rank": None} | result.metrics()
-    )
+    counts = {"count": 101, "left_out": 0, "repeated": 0}
+    assert result.to_dict() == {"format": 1, "rank": None, "remarks": []} | counts | result.metrics()
     assert "map" in result._repr_html_()
 
 

@@ -312,13 +312,13 @@ def test_the_progress_bar(monkeypatch, terminal, delay, progress, shown):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr("torchtopk.loop.data.source._BAR_DELAY", delay)
+    monkeypatch.setattr("torchtopk.progress._DELAY", delay)
     validate(nn.Identity(), [(X, Y)], progress=progress)
     assert ("validating" in stream.getvalue()) == shown
 
 
 def test_the_bar_nests_under_the_users(monkeypatch, capsys):
-    monkeypatch.setattr("torchtopk.loop.data.source._BAR_DELAY", 0)
+    monkeypatch.setattr("torchtopk.progress._DELAY", 0)
     for _ in tqdm(range(1), desc="training"):
         validate(nn.Identity(), [(X, Y)], progress=True)
     assert "\n\rvalidating" in capsys.readouterr().err

@@ -52,6 +52,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="*", metavar="CHECKPOINT", help="several give a ranked table")
     data = parser.add_argument_group("data").add_argument
     data("--data", action="append", required=True, metavar="PATH", help="folder, zip, tar, parquet, name or factory")
+    data("--train", metavar="PATH", help="the training images, in which to look for leaks")
     data("--root", metavar="FOLDER", help=f"for {', '.join(NAMED)}")
     data("--labels", metavar="FILE", help="a table of images and labels")
     data("--label-column", metavar="NAME", help="its column of labels, by name or number")

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..datasets import parts_of
-from ..loader_kinds import is_split_over_ranks
+from ..loader_kinds import dataset_in, is_split_over_ranks
 from ..processes import world_size
+from ..questions import Question
 from ..scoring.wording import counted
 from ..sources.assumptions import Assumption
 from ..sources.images.builtin import NAMED, dataset_name, load_dataset
+from ..sources.images.image_files import ImageFiles
+from ..sources.images.image_set import ImageSet
 from ..sources.labels.alignment import align, class_names
 from ..sources.labels.class_order import NUMBERS, Reading
 from ..sources.models.factories import import_factory, is_factory
@@ -47,6 +50,23 @@ def open_data(spec: str, args: Namespace, subject: Subject) -> Data:
         raise ValueError(f"--data {spec} needs --root, the folder that holds it")
     subject.about["data"] = f"the {name} test set in {args.root}"
     return _from_dataset(load_dataset(name, args.root, transform=subject.transform(NAMED[name][1])), subject)
+
+
+def open_train(args: Namespace, subject: Subject, data: Data) -> Any:
+    """Open --train, in which to look for leaks. Images whose labels cannot be found are taken without them."""
+    if data.dataset is None:
+        raise ValueError("--train needs --data to be a set with indices, and not a stream")
+    name = dataset_name(args.train) if args.root else None
+    if name:
+        return load_dataset(name, args.root, train=True)
+    if is_factory(args.train):
+        return dataset_in(_call_factory(args.train, subject))
+    try:
+        return ImageSet(args.train, classes=data.reading.classes, **subject.reading)
+    except Question:
+        if not Path(args.train).is_dir():
+            raise
+        return ImageFiles(args.train, **subject.reading)
 
 
 def _from_folder(folder: str, args: Namespace, subject: Subject) -> Data:

@@ -8,16 +8,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import Cache, Restricted, Validator, compare
+from ..leaks import Leaks, find_leaks, name_of
 from ..processes import rank
 from ..questions import Question
 from ..scoring.result import JSON_FORMAT, Result
 from ..scoring.table import printable
+from ..scoring.wording import counted
 from ..sources.assumptions import check_order, doubt_about
 from ..sources.images.image_set import ImageSet
 from ..views.predictions import write_predictions
 from ..views.report import write_report
 from ..views.tables import Entry, Grouping, format_groups, format_ranking, format_result
-from .data import Data, open_data
+from .data import Data, open_data, open_train
 from .output import Output
 from .subject import Subject
 from .thresholds import check_ks, shortfalls
@@ -25,7 +27,7 @@ from .training import Training, training_of
 
 _ABOUT = (
     "model", "weights", "data", "unlisted", "absent", "skipped", "preprocessing", "rotated", "classes", "ranked",
-    "outputs", "device", "in training",
+    "outputs", "device", "in training", "leaks",
 )  # fmt: skip
 
 
@@ -38,6 +40,7 @@ class Scored(NamedTuple):
     groups: list[Any] | None  # of each item, under --group-by
     grouping: Grouping  # the same, unless all are in one group
     training: Training | None
+    leaks: Leaks | None  # under --train
     doubt: Question | None  # about what was assumed, where the result is no better than chance
     is_tied: bool | None = None  # with the best of several checkpoints
 
@@ -57,6 +60,10 @@ class Scored(NamedTuple):
         if self.training is not None:
             figures = {name: value if math.isfinite(value) else None for name, value in self.training.figures.items()}
             used["training"] = self.training._asdict() | {"figures": figures}
+        if self.leaks is not None:
+            used["leaks"] = [
+                [name_of(self.leaks.data, own), name_of(self.leaks.train, other)] for own, other in self.leaks
+            ]
         if self.is_tied is not None:
             used["tied_with_best"] = self.is_tied
         return self.result.to_dict() | used
@@ -77,16 +84,17 @@ def run_eval(args: Namespace) -> Output:
     for checkpoint in args.checkpoints:
         os.stat(checkpoint)  # a mistyped last name should not wait for the others to be scored
     if len(jobs) == 1:
-        run = _score(args, *jobs[0])
+        run = _score(args, *jobs[0], {})
         if run.doubt is not None:
             raise run.doubt
         return _output_of_one(run, args)
 
     runs, failures = [], {}
+    searched: dict[Any, Leaks] = {}
     cache = Cache(_room_for_pixels()) if len(args.checkpoints) > 1 else None  # so that each image is decoded once
     for spec, checkpoint in jobs:
         try:
-            runs.append(_score(args, spec, checkpoint, cache))
+            runs.append(_score(args, spec, checkpoint, searched, cache))
         except Exception as error:  # the others' results are not to be lost
             if args.debug:
                 raise
@@ -140,7 +148,7 @@ def _output_of_one(run: Scored, args: Namespace) -> Output:
             write_predictions(run.result, args.predictions, classes=run.data.names)
         if args.report:
             shown = {"dataset": run.data.dataset, "classes": run.data.names, "groups": run.groups}
-            write_report(run.result, args.report, about=run.about, **shown)
+            write_report(run.result, args.report, about=run.about, leaks=run.leaks, **shown)
 
     return Output(_format([run], args), run.to_dict(), write, shortfalls=run.shortfalls(args))
 
@@ -170,14 +178,20 @@ def _demerit(result: Result) -> tuple[float, float]:
     return -result.accuracy[result.k[0]], math.inf if math.isnan(result.loss) else result.loss
 
 
-def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | None = None) -> Scored:
+def _score(
+    args: Namespace, spec: str, checkpoint: str | None, searched: dict[Any, Leaks], cache: Cache | None = None
+) -> Scored:
+    """Score one checkpoint on one set. `searched` has the leaks that earlier runs have found."""
     subject = Subject(args, checkpoint)
     data = open_data(spec, args, subject)
     images = data.dataset if isinstance(data.dataset, ImageSet) else None
     present = set() if images is None else images.present_classes()
     groups = images.column(args.group_by) if images and args.group_by else None
     module = Restricted(subject.module, present) if args.only_present else subject.module
-    result = Validator(module, data.loader, k=args.k, distributed=True, cache=cache or False, **subject.options).run()
+    train = open_train(args, subject, data) if args.train else None  # first, so that a wrong path does not wait
+    validator = Validator(module, data.loader, k=args.k, distributed=True, cache=cache or False, **subject.options)
+    validator.says_remarks = False  # they are in the table
+    result = validator.run()
     check_order(result, data.reading)
     if len(data.names) == result.num_classes:  # the model's, to which the labels were matched
         result = replace(result, classes=data.names)
@@ -190,7 +204,13 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
     training = training_of(subject.model.training, result, data.dataset)
     if training is not None:
         about["in training"] = training.describe()
-    doubt = doubt_about(result, data.reading, [*data.assumed, *subject.assumed])
+    leaks = None
+    if train is not None and rank() == 0:
+        key = spec, len(data.dataset)
+        leaks = searched[key] = searched[key] if key in searched else find_leaks(data.dataset, train, None)
+        about["leaks"] = leaks.describe(result) if leaks else f"none, among {counted(len(train), 'training sample')}"
+    is_trainings = training is not None and training.is_same_set and not training.difference
+    doubt = None if is_trainings else doubt_about(result, data.reading, [*data.assumed, *subject.assumed])
     if training and training.difference and args.json == "-" and rank() == 0:  # otherwise it heads the table
         print(f"torchtopk: warning: {printable(str(checkpoint))}: {training.difference}", file=sys.stderr)
     if result.is_at_chance and doubt is None and rank() == 0:
@@ -202,7 +222,7 @@ def _score(args: Namespace, spec: str, checkpoint: str | None, cache: Cache | No
         )
     about = {name: about[name] for name in _ABOUT if name in about}
     grouping = Grouping(args.group_by, groups) if groups and len(set(groups)) > 1 else Grouping()
-    return Scored(result, about, data, spec, checkpoint, groups, grouping, training, doubt)
+    return Scored(result, about, data, spec, checkpoint, groups, grouping, training, leaks, doubt)
 
 
 def _ranked(result: Result, present: int, is_restricted: bool) -> str:

@@ -11,7 +11,7 @@ from ..files import check_writable, replacing
 from ..sources.images.stores import LABEL_FILES, is_image
 
 _OUTPUTS = ("json", "predictions", "report", "plot")
-_INPUTS = ("checkpoint", "labels", "classes", "a", "b")
+_INPUTS = ("checkpoint", "labels", "classes", "train", "a", "b")
 _INPUT_SUFFIXES = (".safetensors", ".py", ".tar", ".gz", ".tgz", ".parquet", ".arrow")
 
 

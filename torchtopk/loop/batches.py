@@ -30,6 +30,7 @@ class Batch:
     data: Any
     index: Numbers | None = None  # each sample's place in the dataset
     labels: Numbers | None = None  # their labels, from before a collate_fn of the user's
+    is_random: bool = False  # loading it drew random numbers
 
 
 Batches = Generator[Batch, None, None]

@@ -2,16 +2,12 @@
 
 import copy
 import os
-import pickle
-import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, default_collate
 
@@ -23,6 +19,7 @@ from ..scoring.result import Result
 from ..transforms import recipe_like
 from .batches import leaves, length_of
 from .data.loader import spread
+from .model.randomness import DrawWatch
 from .model.task import Task
 
 _TRIED_ITEMS = 4  # of each part of the dataset
@@ -125,7 +122,7 @@ def _reproduces(recipe: Recipe, items: list[_Item]) -> bool:
 
 def _items_of(dataset: Any, count: int) -> list[_Item]:
     """Load a few items from each part of the dataset."""
-    generators = _global_generators()
+    draws = DrawWatch()
     try:
         dataset = map_parts(copy.copy, dataset)  # so that no worker inherits a file that it opens on first use
         items = [_item_at(dataset, index) for index in _indices_to_try(dataset, count)]
@@ -133,13 +130,9 @@ def _items_of(dataset: Any, count: int) -> list[_Item]:
         raise
     except Exception as error:  # such as a stream, or a dataset that works only in its workers
         raise NotRecorded(f"the dataset's items cannot be looked at ({type(error).__name__})") from error
-    if _global_generators() != generators:
+    if draws.has_drawn():
         raise NotRecorded("loading an item draws random numbers, as augmentation does")
     return items
-
-
-def _global_generators() -> Any:
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _indices_to_try(dataset: Any, count: int) -> list[int]:

@@ -12,7 +12,9 @@ from torch import Tensor
 from ..datasets import DatasetInfo, LabelSets, class_labels, describe, label_of, parts_of
 from ..loader_kinds import dataset_in
 from ..processes import rank, world_size
+from ..scoring import remarks
 from ..scoring.criterion import LossSums
+from ..scoring.remarks import Seen
 from ..scoring.result import Result
 from ..scoring.rows import Column, Rows
 from ..scoring.samples import Count, Counts, Samples
@@ -46,6 +48,8 @@ class Totals(Generic[Kept]):
         self._unranked = None if task.scoring.is_ranked else Unranked(task.scoring)  # takes the scorer's place
         self._metrics = metrics if task.metrics else None
         self.loss = LossSums()
+        self._extremes: tuple[Tensor, Tensor] | None = None  # of the outputs, where the criterion needs logits
+        self._outputs_seen = 0
 
     def add(self, scored: Scored, size: int | None = None, known_loss: LossSums | None = None) -> None:
         """Add a batch. `size` is its number of samples, where no rows show it. `known_loss` replaces the criterion."""
@@ -63,6 +67,8 @@ class Totals(Generic[Kept]):
             self._metrics.add(scored, width)
 
         criterion = self._task.criterion
+        if criterion.output_kind == "logits" and isinstance(scored.rows, Tensor):
+            self._note_extremes(scored.rows.detach())
         if known_loss is not None:
             self.loss = self.loss.plus(known_loss)
         elif scored.batch_loss is not None:
@@ -70,6 +76,19 @@ class Totals(Generic[Kept]):
         elif criterion.function is not None:
             ignore_index = self._task.scoring.ignore_index
             self.loss = self.loss.plus(criterion.exact_sums(rows, scored.labels, classes, ignore_index))
+
+    def _note_extremes(self, outputs: Tensor) -> None:
+        self._outputs_seen += outputs.numel()
+        low, high = torch.aminmax(outputs)
+        earlier_low, earlier_high = self._extremes or (low, high)
+        self._extremes = torch.minimum(low, earlier_low), torch.maximum(high, earlier_high)
+
+    def are_squashed(self) -> bool:
+        """Whether many outputs spread over much of 0 to 1 and never left it, as logits would have."""
+        if self._extremes is None or self._outputs_seen < 20:
+            return False
+        low, high = torch.stack(self._extremes).tolist()
+        return bool(0 <= low < high - 0.25 and 0.5 < high <= 1)
 
     def ranking(self) -> Kept | Unranked:
         """Return the totals of the ranking, on the CPU."""
@@ -85,6 +104,7 @@ class Trace:
     def __init__(self, task: Task, is_needed: bool) -> None:
         self._needs_evidence = not task.keeps_order and task.scoring.is_ranked
         self._is_lost = not is_needed
+        self.is_random = False  # whether loading drew random numbers
         self.input_shape: tuple[int, ...] | None = None  # of the first sample, if that is one tensor of floats
         self._notes_sizes = not task.scoring.is_ranked
         self._unscored_sizes: deque[int | None] = deque()
@@ -98,6 +118,7 @@ class Trace:
         for number, batch in enumerate(batches):
             if not number:
                 self.input_shape = input_shape_of(batch.data)
+            self.is_random = self.is_random or batch.is_random
             if batch.index is None:
                 self._is_lost = True
             elif not self._is_lost:
@@ -162,6 +183,7 @@ class Outcome:
     is_fast: bool
     input_shape: tuple[int, ...] | None
     rounding: float
+    seen: Seen
     ranks: tuple[int, ...] = ()  # whose samples it holds, in order, once they are merged
 
 
@@ -178,12 +200,13 @@ def outcome_of(totals: Totals[Any], trace: Trace, source: Source, step: Step, is
         is_fast=is_fast,
         input_shape=trace.input_shape,
         rounding=step.rounding(),
+        seen=Seen(trace.is_random, step.is_random, totals.are_squashed()),
     )
 
 
 def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float], timing: Timing) -> Result:
     """Build the Result. `figures` are those of the user's metrics."""
-    kept, num_classes, kind, ignored = outcome.ranking.summary(_index_of(outcome))
+    kept, num_classes, kind, ignored, tied = outcome.ranking.summary(_index_of(outcome))
     classes = _class_names(outcome, task, dataset_in(data), kept, num_classes)
     label_sets = _label_sets_for(kept, outcome.info)
     if isinstance(kept, Samples) and label_sets is not None:
@@ -209,12 +232,25 @@ def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float]
         seconds=timing.seconds,
         loading_seconds=timing.loading_seconds,
         _own_figures=figures,
+        _pass_remarks=_remarks_on(outcome, task, dataset_in(data), num_classes, kind),
+        _prints_remarks=task.prints_remarks,
+        _tied=tied,
         _input_shape=outcome.input_shape,
         _rounding=outcome.rounding,
         _restricted_to=task.ranked_classes,
         _subset=outcome.info.subset,
         _size=outcome.size,
     )
+
+
+def _remarks_on(outcome: Outcome, task: Task, dataset: Any, num_classes: int, kind: str | None) -> dict[str, str]:
+    is_as_trained = task.ranked_classes is None  # a Restricted model gives logits, and is meant for fewer classes
+    found = remarks.of_pass(outcome.seen, task.criterion, kind if is_as_trained else None)
+    is_renumbered = not task.keeps_order or any(getattr(part, "target_transform", None) for part in parts_of(dataset))
+    is_matched = bool(outcome.info.checks)  # an ImageSet matches its labels to the outputs itself
+    if is_as_trained and not is_renumbered and not is_matched:
+        found |= remarks.of_classes(len(outcome.info.classes or ()), num_classes)
+    return found
 
 
 def _index_of(outcome: Outcome) -> Tensor | None:

@@ -3,6 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -111,6 +112,7 @@ class Validator:
         self.warmup = 0 if warmup == 0 else positive("warmup", warmup)
         self.history: list[Row] = []
         self.steps = 0
+        self._remarked: set[str] = set()
         classes = describe(data).classes
         may_have_two_classes = classes is None or len(classes) == 2 or not self._task.keeps_order
         if samples and self._task.scoring.is_ranked and len(classes or ()) == 2:
@@ -121,6 +123,7 @@ class Validator:
         self._cache = cache_for(cache, data)
         self._tracker = Tracker(self._task)
         ranks = ranks_for(self._task, data, self._options)
+        self.says_remarks = ranks is None or rank() == 0
         self._saver = None if save_best is None else BestSaver(save_best, model, ranks, self._options)
 
     @property
@@ -257,7 +260,7 @@ class Validator:
 
     def _task_of(self, model: nn.Module) -> Task:
         """Make the task. A framework's subclass replaces some of its fields."""
-        return task_of(model, self._options)
+        return replace(task_of(model, self._options), prints_remarks=False)
 
     def _record(self, step: int, result: Result) -> None:
         """Add the pass to the history, and save the model if it is the best."""
@@ -271,7 +274,15 @@ class Validator:
             self._saver.save_if_best(self._task, self.data, result, row, self.best)
         self.history.append(row)  # only now, so that `best` is never a pass whose saving failed
         self._tracker.restart()
+        self._say_remarks(result)
         self._advise_cache()
+
+    def _say_remarks(self, result: Result) -> None:
+        """Print each kind of remark the first time that it is made."""
+        for kind, remark in result._remarks.items() if self.says_remarks else ():
+            if kind not in self._remarked:
+                self._remarked.add(kind)
+                print(f"torchtopk: {remark}", file=sys.stderr)
 
     def _advise_cache(self) -> None:
         """Say once that a cache would help, when two passes in a row have been mostly loading.

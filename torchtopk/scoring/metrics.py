@@ -19,7 +19,7 @@ Metrics = Mapping[str, Any] | nn.Module  # the second is torchmetrics' MetricCol
 
 # Keys of a Validator's history and of the result's JSON.
 _TAKEN = re.compile(
-    r"loss|criterion|count|left_out|repeated|rank|format|step|best|overfitting|monitor|(loading_)?seconds|train_.*"
+    r"loss|criterion|count|left_out|repeated|rank|remarks|format|step|best|overfitting|monitor|(loading_)?seconds|train_.*"
 )
 _TAKEN_BY_RANKING = re.compile(
     r"top\d+|accuracy|interval|trivial|balanced_accuracy|macro_f1|perplexity|baseline|mismatch|num_classes|outputs|"

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from . import statistics, thresholds, wording
+from . import remarks, statistics, thresholds, wording
 from .binary import Curve
 from .groups import dependence_of, find_groups, rows_by_group
 from .inputs import positive
@@ -58,6 +58,8 @@ class Result:
     (None, None, False, False, None)
     >>> result.classes, 0 <= result.loading_seconds <= result.seconds
     (None, True)
+    >>> result.remarks
+    []
     >>> result.has_samples, result.samples.target
     (True, tensor([0, 1, 1, 2]))
     >>> binary = torchtopk.validate(model, [(scores[:3, :2], labels[:3])])
@@ -105,6 +107,9 @@ class Result:
     seconds: float | None = None
     loading_seconds: float | None = None
     _own_figures: Mapping[str, float] = field(default_factory=dict)  # those of the pass's `metrics`
+    _pass_remarks: Mapping[str, str] = field(default_factory=dict)  # by kind
+    _prints_remarks: bool = True  # False for a Validator's, which says each once
+    _tied: int = 0  # samples whose true class ties for the highest score
     _input_shape: tuple[int, ...] | None = None  # of a sample, where the input was one tensor of floats
     _rounding: float = 0.0  # how far the pass's precision may move an output, as a part of its size
     _subset: int | None = None  # a hash of the indices of the Subset that was scored
@@ -241,6 +246,15 @@ class Result:
         """Whether top-1 accuracy could be that of guessing."""
         is_low = self.accuracy_at(1) < 0.6  # on a handful of samples even a good score has chance in its interval
         return is_low and self.interval(1)[0] <= 1 / self.ranked_classes
+
+    @property
+    def remarks(self) -> list[str]:
+        """Reasons to doubt the figures, each a sentence that says what to do. See docs/checks.md."""
+        return list(self._remarks.values())
+
+    @cached_property
+    def _remarks(self) -> dict[str, str]:
+        return dict(self._pass_remarks) | remarks.of_result(self)
 
     def mismatch(self) -> list[tuple[int, int]]:
         """Look for evidence that the labels and the model's outputs list the classes in different orders.
@@ -423,7 +437,14 @@ class Result:
             groups: `groups[i]` is the group of dataset item i.
         """
         traced = self.samples.index
-        of_part: dict[str, Any] = {"ignored": 0, "left_out": 0, "repeated": 0, "criterion": None, "_own_figures": {}}
+        of_part: dict[str, Any] = {
+            "ignored": 0,
+            "left_out": 0,
+            "repeated": 0,
+            "criterion": None,
+            "_own_figures": {},
+            "_tied": 0,
+        }
         parts = {key: self.samples.take(rows) for key, rows in rows_by_group(traced, groups, self._size).items()}
         return {key: replace(self, _kept=samples, **of_part) for key, samples in parts.items()}
 
@@ -464,7 +485,7 @@ class Result:
         See docs/formats.md for the keys.
         """
         measures = {name: value if math.isfinite(value) else None for name, value in self._measures().items()}
-        coverage = {"left_out": self.left_out, "repeated": self.repeated, "rank": self.rank}
+        coverage = {"left_out": self.left_out, "repeated": self.repeated, "rank": self.rank, "remarks": self.remarks}
         return {"format": JSON_FORMAT, "count": self.count} | self._ranking_as_dict() | measures | coverage
 
     def _ranking_as_dict(self) -> dict[str, Any]:

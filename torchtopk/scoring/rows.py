@@ -86,7 +86,7 @@ class Rows:
         log_odds = scores.log_odds(kind) if self.width == 2 else None
         classes, probabilities = scores.classes[:, best].contiguous(), probabilities[:, best].contiguous()
         samples = Samples(index, scores.target, losses, classes, probabilities, log_odds)
-        return Summary(samples, self.width, kind, ignored=self.rows - count)
+        return Summary(samples, self.width, kind, ignored=self.rows - count, tied=int(scores.tied().sum()))
 
 
 class Column:

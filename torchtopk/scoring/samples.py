@@ -139,3 +139,4 @@ class Summary(NamedTuple):
     num_classes: int
     outputs: str | None
     ignored: int
+    tied: int = 0

@@ -101,7 +101,7 @@ class Scorer(Generic[Kept]):
     def _score(self, outputs: Tensor, targets: Tensor) -> None:
         assert self._form is not None
         given_as, *_ = self._form
-        depth = 2 if self._width == 2 else self._scoring.k[-1]  # AUROC needs both scores
+        depth = max(2, self._scoring.k[-1])  # AUROC needs both scores of two, and ties need the second best
         targets = beside(targets, outputs)
         needs_no_copy = outputs.is_cpu and outputs.dtype == self._buffer.dtype and outputs.is_contiguous()
         rows = max(1, (_CPU_CHUNK_SCORES if needs_no_copy else _CHUNK_SCORES) // self._width)

@@ -44,6 +44,10 @@ class Scores(NamedTuple):
     def hits(self, k: int) -> Tensor:
         return (self.classes[:, :k] == self.target[:, None]).any(1)
 
+    def tied(self) -> Tensor:
+        """Rows whose true class shares the highest score with another."""
+        return (self.true == self.values[:, 1]) & (self.true == self.values[:, 0]) & (self.true > -math.inf)
+
     def lowest(self) -> Tensor:
         """Return the lowest finite output of a true class, or 0 if none is negative."""
         return self.true.nan_to_num(0, 0, 0).min().clamp(max=0).float()

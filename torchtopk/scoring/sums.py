@@ -83,7 +83,7 @@ class ClassSums:
         self._ks = sorted({1, *scoring.k})
         self._plain = PlainSums(scoring)
         self._lowest_true = torch.zeros((), device="cpu")
-        # By true class: the samples, the invalid ones, and the hits at each k. A first batch gives them their width.
+        # By true class: the samples, the invalid and the tied ones, and the hits at each k. A batch sets the width.
         self._by_true = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
         self._predicted = torch.zeros(1, dtype=torch.int64, device="cpu")
 
@@ -95,7 +95,7 @@ class ClassSums:
         lowest = scores._replace(true=scores.true.masked_fill(~kept, 0)).lowest()
         self._lowest_true = torch.minimum(beside(self._lowest_true, lowest), lowest)
 
-        marks = torch.stack([kept, scores.invalid, *map(scores.hits, self._ks)]) & kept
+        marks = torch.stack([kept, scores.invalid, scores.tied(), *map(scores.hits, self._ks)]) & kept
         guess = scores.classes[:, 0].long()
         self._by_true = beside(self._by_true, marks) + _count_by_class(marks, scores.target, width)
         self._predicted = beside(self._predicted, marks) + _count_by_class(kept & (guess >= 0), guess, width)
@@ -118,10 +118,10 @@ class ClassSums:
         """Make the counts for each class. They have no use for `index`."""
         self.scoring.require_samples(self.rows, self._plain.count)
         kind = self._plain.kind(float(self._lowest_true))
-        support, invalid, *hits = self._by_true.numpy()
+        support, invalid, tied, *hits = self._by_true.numpy()
         hits_by_k = dict(zip(self._ks, hits, strict=True))
         counts = Counts(support, self._predicted.numpy(), hits_by_k, self._plain.summed_loss(), int(invalid.sum()))
-        return Summary(counts, self.width, kind, ignored=self.rows - self._plain.count)
+        return Summary(counts, self.width, kind, ignored=self.rows - self._plain.count, tied=int(tied.sum()))
 
 
 class Unranked:

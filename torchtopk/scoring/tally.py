@@ -79,5 +79,5 @@ class Tally:
         >>> tally.result().accuracy[1]
         0.75
         """
-        summary = self._scorer.totals().summary()
-        return Result(summary.kept, self._scoring.k, summary.num_classes, summary.outputs, summary.ignored)
+        kept, num_classes, outputs, ignored, tied = self._scorer.totals().summary()
+        return Result(kept, self._scoring.k, num_classes, outputs, ignored, _tied=tied)

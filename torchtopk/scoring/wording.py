@@ -8,7 +8,6 @@ from .table import printable
 if TYPE_CHECKING:
     from .result import Result
 
-_ENOUGH_TO_JUDGE = 20  # samples
 _LONGEST_NAME = 30
 
 
@@ -60,18 +59,6 @@ def coverage(result: "Result") -> str:
     return ", ".join(parts)
 
 
-def caution(result: "Result") -> str | None:
-    """Why the figure may not mean what it seems to."""
-    if not result.k:
-        return None
-    if result.has_samples and result.mismatch():
-        return "labels and outputs look misaligned: see mismatch()"
-    can_judge = result.count >= _ENOUGH_TO_JUDGE and result.baseline < 1
-    if can_judge and result.accuracy_at(1) <= result.baseline:
-        return "no better than always answering the commonest class"
-    return None
-
-
 def one_line(result: "Result") -> str:
     parts = [f"top-{k} {percent(result, k)}" for k in result.k]
     if result.k and not result.label_sets:
@@ -79,8 +66,7 @@ def one_line(result: "Result") -> str:
     figures = result._own_figures if result.k else result._measures()
     parts += [f"{printable(name)} {figure(value)}" for name, value in figures.items()]
     parts.append(coverage(result))
-    remark = caution(result)
-    return "  ".join(parts if remark is None else [*parts, f"({remark})"])
+    return "\n  ".join(["  ".join(parts), *(result.remarks if result._prints_remarks else ())])
 
 
 def notebook_table(result: "Result") -> str:
@@ -88,5 +74,5 @@ def notebook_table(result: "Result") -> str:
     rows += [(html.escape(title), value, "") for title, value in other_figures(result).items()]
     body = "".join(f"<tr><th>{name}</th><td>{value}</td><td>{interval}</td></tr>" for name, value, interval in rows)
     head = "<tr><th></th><th>value</th><th>95% interval</th></tr>"
-    caption = "; ".join(filter(None, [coverage(result), caution(result)]))
-    return f"<table><caption>{caption}</caption>{head}{body}</table>"
+    remarks = "".join(f"<p>{html.escape(remark)}</p>" for remark in result.remarks)
+    return f"<table><caption>{coverage(result)}</caption>{head}{body}</table>{remarks}"

@@ -14,7 +14,10 @@ def findings(
     result: Result, name: Callable[[int], str], weakest: list[dict[str, Any]], groups: Mapping[str, Result]
 ) -> list[str]:
     """`weakest` are the rows of the classes that have samples, the weakest first."""
-    sentences = [_mismatch(result, name), _against_baseline(result, name), _weakest(weakest, name)]
+    others = [
+        remark for kind, remark in result._remarks.items() if kind not in ("order", "chance")
+    ]  # told by name here
+    sentences = [*others, _mismatch(result, name), _against_baseline(result, name), _weakest(weakest, name)]
     sentences += [_commonest_confusion(result, name), _weakest_group(groups)]
     if result.invalid:
         sentences.append(f"The outputs of {counted(result.invalid, 'sample')} hold NaN or +inf, and count as wrong.")

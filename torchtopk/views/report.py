@@ -1,5 +1,6 @@
 """One self-contained HTML file about a Result."""
 
+import io
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..files import StrPath, check_writable, replacing
+from ..leaks import Leaks, name_of
 from ..scoring import wording
 from ..scoring.groups import rows_by_group
 from ..scoring.result import Result
@@ -17,6 +19,7 @@ from .curves import plot_calibration, plot_kept, plot_roc
 from .examples import TO_CHECK, Example, data_url, examples, worst_first
 from .findings import findings
 from .names import Names
+from .pictures import appearance
 from .plots import MATRIX_CLASSES, confusion_matrix, plot_history
 from .style import png, short
 
@@ -25,6 +28,8 @@ _CLASS_ROWS = 2000
 _GROUP_ROWS = 500
 _CONFUSION_ROWS = 15
 _LONGEST_NAME = 80
+_LEAK_PAIRS = 48
+_LEAK_SIDE = 128
 
 
 def write_report(
@@ -36,6 +41,7 @@ def write_report(
     groups: Any = None,
     history: Sequence[Mapping[str, Any]] | None = None,
     about: Mapping[str, str] | None = None,
+    leaks: Any = None,
 ) -> None:
     """Write a report on a result as one HTML file, which is under 5 MB and needs no network.
 
@@ -54,6 +60,7 @@ def write_report(
         groups: A group for each item of the dataset, as for `Result.by`. The intervals at the top allow for them.
         history: A Validator's `history`, for the training curves.
         about: Lines to add about how the figures were obtained, such as `{"model": "resnet18"}`.
+        leaks: The `leaks` that `check` found for the same data. The report shows the first pairs side by side.
     """
     check_writable(path)
     names = Names.of(result, classes, dataset)
@@ -75,6 +82,7 @@ def write_report(
         "matrix": confusion_matrix(result).tolist() if has_matrix else None,
         "confusions": confusions[:_CONFUSION_ROWS],
         "thresholds": result._curve.table() if _has_roc(result) else None,
+        "leaks": leaks and {"summary": leaks.describe(result), "pairs": _leaked_pairs(leaks)},
         "plots": _plots(result, history, names),
     }
     render = templates.get_template("report.html").render
@@ -136,6 +144,20 @@ def _groups(result: Result, groups: Any) -> tuple[list[tuple[str, Result]], Any]
     for place, (key, _) in enumerate(parts):
         group_of_row[rows[key].numpy()] = place
     return [(short(str(key), _LONGEST_NAME) or "(empty)", part) for key, part in parts], group_of_row
+
+
+def _leaked_pairs(leaks: Leaks) -> list[list[dict[str, str | None]]]:
+    """Return the name and picture of each side of the first pairs, starting with those whose labels differ."""
+
+    def side(dataset: Any, index: int) -> dict[str, str | None]:
+        shown = appearance(dataset, index, _LEAK_SIDE)
+        if shown is None or isinstance(shown, str):
+            return {"name": name_of(dataset, index), "picture": None}
+        shown.save(file := io.BytesIO(), "JPEG", quality=80)
+        return {"name": name_of(dataset, index), "picture": data_url(file.getvalue(), "jpeg")}
+
+    pairs = list(dict.fromkeys([*leaks.mislabelled, *leaks]))[:_LEAK_PAIRS]
+    return [[side(leaks.data, own), side(leaks.train, other)] for own, other in pairs]
 
 
 def _has_roc(result: Result) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
 from ..scoring.table import aligned, printable
-from ..scoring.wording import caution, coverage, other_figures, percent, span
+from ..scoring.wording import coverage, other_figures, percent, span
 from .names import Names
 
 _PAIRS_SHOWN = 4
@@ -85,12 +85,9 @@ def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
 
 
 def _with_remarks(result: Result, about: Mapping[str, str]) -> dict[str, str]:
-    remarks = {"scored": coverage(result), "caution": caution(result)}
-    pairs = result.mismatch()
-    if pairs:
-        shown = ", ".join(f"label {label} is output {output}" for label, output in pairs[:_PAIRS_SHOWN])
-        remarks["caution"] = f"labels and outputs look misaligned in {len(pairs):,} classes: {shown}"
-    return dict(about) | {name: text for name, text in remarks.items() if text}
+    return (
+        dict(about) | {"scored": coverage(result)} | ({"caution": " ".join(result.remarks)} if result.remarks else {})
+    )
 
 
 def format_predictions(predictions: Predictions, paths: Sequence[str], classes: Sequence[str] | None) -> str:

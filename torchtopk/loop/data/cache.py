@@ -143,7 +143,7 @@ class _Cached:
 
 def _replay(stored: _Stored) -> Batches:
     for batch in stored.batches:
-        yield Batch(copy_batch(batch.data), batch.index, batch.labels)
+        yield Batch(copy_batch(batch.data), batch.index, batch.labels, batch.is_random)
     if stored.rest is not None:
         yield from stored.rest.batches()
 

@@ -88,6 +88,16 @@ def _of_samples(sampler: Any, batching: BatchSampler, dataset: Any, count: int) 
     return Plan(list(batches), len(keys) // (ranks * getattr(sampler, "num_processes", 1)))
 
 
+def drawable_keys(loader: Any) -> Sequence[int] | None:
+    """Return every index that the loader may give in any epoch, or None if that is all or cannot be told."""
+    batching = loader.batch_sampler.batch_sampler if is_share(loader.batch_sampler) else loader.batch_sampler
+    length = length_of(batching)
+    if length is None:
+        return None
+    keys = _keys_of(batching.sampler) if type(batching) is BatchSampler else Plan(_drawn(batching, length)).keys
+    return None if keys is None or isinstance(keys, range) else np.unique(keys).tolist()
+
+
 def _keys_of(sampler: Any) -> range | Numbers | None:
     """Return every index that the sampler may give in any epoch, in order. Return None if they are not numbers."""
     draws_like = type(sampler).__iter__

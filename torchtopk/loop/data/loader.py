@@ -22,6 +22,7 @@ from torch.utils.data import (
     IterableDataset,
     SequentialSampler,
     default_collate,
+    get_worker_info,
 )
 
 from ...datasets import label_of, map_parts
@@ -41,7 +42,7 @@ from ..batches import (
     labels_in,
     length_of,
 )
-from ..model.randomness import preserve_randomness
+from ..model.randomness import DrawWatch, preserve_randomness
 
 PROBE_SAMPLES = 8
 _SORTING_TRIALS = 3  # batches on which a collate_fn is tested for sorting, where their labels cannot show it
@@ -214,7 +215,7 @@ class Indexed:
             return
         with closing(load_batches(self.loader, self.loader.dataset, self.plan.batches)) as loaded:
             for collated, index in zip(loaded, self.plan.indices(), strict=True):
-                yield Batch(collated.data, collated.arrange(index), collated.labels)
+                yield Batch(collated.data, collated.arrange(index), collated.labels, collated.is_random)
 
     def coverage(self) -> Coverage:
         return self.plan.coverage()
@@ -280,6 +281,7 @@ class Collated(NamedTuple):
     order: list[int] | None = None  # of the samples, after a collate_fn that may sort its list
     is_mixed_up: bool = False  # the collate_fn put them in an order that cannot be followed
     is_dropped: bool = False  # for the short last batch of a stream under drop_last
+    is_random: bool = False  # loading it drew random numbers. Only a process's first batch is watched.
 
     def arrange(self, index: Numbers | None) -> Numbers | None:
         """Put the samples' indices in the order of the batch's rows. Return None if that is not known."""
@@ -302,7 +304,10 @@ def load_batches(loader: Loader, dataset: Any, batches: Sequence[Any] = ()) -> G
     readers[os.getpid()] = reader
     loaded = 0
     try:
-        for collated in reader:
+        unread = iter(reader)  # which draws the workers' seed
+        if not loader.num_workers and isinstance(reader.collate_fn, _Watched):
+            reader.collate_fn.start(dataset)
+        for collated in unread:
             loaded += 1
             yield collated
     except Exception as error:
@@ -351,13 +356,43 @@ class ComparedByValue:
 def _new_reader(loader: Loader, dataset: Any) -> Loader:
     settings = settings_of(loader)
     is_stream = isinstance(dataset, IterableDataset)
-    if loader.batch_sampler is None:
-        sampler = None if is_stream else _Script()
-        return DataLoader(dataset, None, sampler=sampler, collate_fn=_Convert(loader.collate_fn), **settings)
-    if is_stream:
+    if is_stream and loader.batch_sampler is None:
+        return DataLoader(dataset, None, collate_fn=_Convert(loader.collate_fn), **settings)
+    if is_stream:  # whose draws may be only those of shuffling
         least = loader.batch_size if loader.drop_last else None
         return DataLoader(dataset, loader.batch_size, collate_fn=_Collate(loader.collate_fn, least), **settings)
-    return DataLoader(dataset, batch_sampler=_Script(), collate_fn=_Collate(loader.collate_fn), **settings)
+    is_batched = loader.batch_sampler is not None
+    watched = _Watched(
+        _Collate(loader.collate_fn) if is_batched else _Convert(loader.collate_fn), loader.worker_init_fn
+    )
+    settings |= {"collate_fn": watched, "worker_init_fn": watched.set_up_worker}
+    if is_batched:
+        return DataLoader(dataset, batch_sampler=_Script(), **settings)
+    return DataLoader(dataset, None, sampler=_Script(), **settings)
+
+
+@dataclass
+class _Watched:
+    """A collate_fn that notes whether its process's first batch drew random numbers. Each worker has its own copy."""
+
+    collate: Callable[[Any], "Collated"]
+    worker_init_fn: Callable[[int], None] | None
+    draws: DrawWatch | None = None
+    is_random: bool = False
+
+    def set_up_worker(self, number: int) -> None:
+        if self.worker_init_fn is not None:
+            self.worker_init_fn(number)
+        self.start(getattr(get_worker_info(), "dataset", None))
+
+    def start(self, dataset: Any) -> None:
+        self.draws = DrawWatch([dataset])
+
+    def __call__(self, samples: Any) -> "Collated":
+        collated = self.collate(samples)
+        if self.draws is not None:
+            self.is_random, self.draws = self.draws.has_drawn(), None
+        return collated._replace(is_random=True) if self.is_random else collated
 
 
 class _Script:

@@ -3,9 +3,7 @@
 To add a kind of data, write a class with the members of `Source`, and choose it in `_choose`.
 """
 
-import sys
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from ...datasets import label_of
 from ...loader_kinds import distributed_sampler, find_loader, is_instance, is_plain_loader, is_prepared, without_bars
 from ...processes import rank
+from ...progress import progress_bar
 from ...scoring.rows import MAX_SAMPLES
 from ..batches import Batch, Batches, Coverage, leaves, length_of
 from ..distributed.collectives import Ranks
@@ -30,8 +29,6 @@ from .fair_sample import fair_batches, fair_plan
 from .iterable import Iterated
 from .known import recognise
 from .loader import Indexed, Stream, plan_batches, reads_in_order
-
-_BAR_DELAY = 1.0  # seconds before the progress bar shows
 
 
 class Source(Protocol):
@@ -146,30 +143,14 @@ class Clock:
 def reading(source: Source, data: Any, options: Options, clock: Clock) -> Iterator[Iterator[Batch]]:
     """Give the source's batches under a progress bar, and add the likely cause to an error that comes of batching."""
     data, bars = without_bars(data)
-    if rank() == 0:
-        bars += _own_bar(source.length, options.progress)
+    own_bar = progress_bar(options.progress, "validating", source.length, "batch") if rank() == 0 else None
+    bars += [] if own_bar is None else [own_bar]
     with ExitStack() as stack:
         stack.enter_context(_explaining_errors(data, options))
         for bar in bars:
             stack.callback(bar.close)
         batches = clock.timing(stack.enter_context(closing(source.batches())))
         yield _advancing(bars, batches) if bars else batches
-
-
-# Progress bars
-
-
-def _own_bar(total: int | None, progress: bool | None) -> list[Any]:
-    """Return one bar or none. `progress=None` shows it on a terminal or in a notebook only."""
-    if progress is None:
-        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not progress:
-        return []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # a notebook without widgets gets the text bar, which is fine
-        from tqdm.auto import tqdm
-
-    return [tqdm(total=total, desc="validating", unit="batch", delay=_BAR_DELAY, leave=False)]
 
 
 def _advancing(bars: list[Any], batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from ...datasets import DatasetInfo, describe, innermost, joined, listed_labels
 from ...loader_kinds import Loader, is_split_over_ranks
 from ...processes import rank, world_size
+from ...scoring.remarks import Seen
 from ..batches import Batch, Coverage, Numbers, count_samples, digest, leaves, length_of
 from ..data.accelerate import Dealt
 from ..data.loader import Indexed, Plan, load_collated, spread
@@ -247,6 +249,7 @@ def merge_ranks(own: Outcome, share: Share, ranks: Ranks) -> Outcome:
         info=info,
         coverage=coverage,
         is_fast=is_fast,
+        seen=reduce(Seen.plus, (outcome.seen for outcome in outcomes)),
         ranks=counted,
     )
 

@@ -1,6 +1,7 @@
 """Finds every random generator that a pass can advance, and puts it back afterwards."""
 
 import gc
+import pickle
 import random
 import sys
 import sysconfig
@@ -37,6 +38,25 @@ def preserve_randomness(holders: Iterable[Any], device: torch.device | None, und
         undo.callback(backend.set_rng_state, backend.get_rng_state(accelerator), accelerator)
     for generator in _find_generators(holders):
         undo.callback(_restorer(generator))
+
+
+class DrawWatch:
+    """Tells whether any random number has been drawn since it was made."""
+
+    def __init__(self, holders: Iterable[Any] = (), device: torch.device | None = None) -> None:
+        """It watches the global generators, and those that `holders` can reach."""
+        self._own = list(_find_generators(holders))
+        self._device = device
+        self._before = self._state()
+
+    def has_drawn(self) -> bool:
+        return self._state() != self._before
+
+    def _state(self) -> bytes:
+        on_devices = [torch.get_device_module(one).get_rng_state(one) for one in _accelerators(self._device)]
+        states = [torch.get_rng_state(), *on_devices, random.getstate(), np.random.get_state(legacy=False)]
+        states += [_restorer(generator).args[-1] for generator in self._own]  # type: ignore[attr-defined]
+        return pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states])
 
 
 def seed_global_generators() -> None:

@@ -24,6 +24,7 @@ from ...scoring.outputs import ScorePicker, is_plain_numbers, logits_in
 from ...scoring.settings import Scoring
 from ..batches import HALF_PRECISION, copy_batch, in_float32, is_pair, leaves, to_device
 from ..options import Context, Forward, Options
+from .randomness import DrawWatch
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
 _ROUNDING = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -50,6 +51,7 @@ class Task:
     precision: Context = nullcontext  # a framework's, around the forward and the criterion
     takes_device_batches: bool = True  # `move` does not mind a batch that is on the device already
     uses_labels: bool = True  # False for `predict`
+    prints_remarks: bool = True  # False for a Validator, which says each once
 
     @property
     def may_read_model(self) -> bool:
@@ -219,6 +221,8 @@ class Step:
         self.task = task
         self.model = task.model
         self.device = device
+        self.is_random = False  # whether the forward draws random numbers
+        self._calls_to_watch = 2  # a lazy module draws its weights in the first, so a second has the last word
         self._autocast = autocast
         self.info = info
         self._reader = OutputReader(task, None if info.classes is None else len(info.classes), self.precision)
@@ -229,8 +233,12 @@ class Step:
     def __call__(self, batch: Any) -> Scored:
         moved = self.task.move(batch, self.device)
         copies = _copies_in_flight(batch, self.device)
+        draws = DrawWatch(device=self.device) if self._calls_to_watch else None
         with self.precision():
             forwarded = _run_forward(self.task.forward, self.model, moved)
+        if draws is not None:
+            self.is_random = draws.has_drawn()
+            self._calls_to_watch = self._calls_to_watch - 1 if self.is_random else 0
         if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
             copies.synchronize()
         scored = self._reader.read(forwarded.given, forwarded.targets, forwarded.layout)
