@@ -230,6 +230,16 @@ def parts_of(dataset: Any) -> list[Any]:
     return parts
 
 
+def has_target_transform(dataset: Any) -> bool:
+    """Return whether any part changes its labels, so that they may no longer be places in its class list."""
+    return any(getattr(part, "target_transform", None) for part in parts_of(dataset))
+
+
+def names_as_text(classes: Sequence[Any]) -> list[str]:
+    """Return one text for each class. torchvision's ImageNet has a tuple of names for each."""
+    return [", ".join(name) if isinstance(name, tuple) else str(name) for name in classes]
+
+
 def map_parts(change: Callable[[Any], Any], dataset: Any) -> Any:
     """The same Subsets and ConcatDatasets around `change(part)` for each part. `dataset` itself is not changed."""
     if isinstance(dataset, Subset):

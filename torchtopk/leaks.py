@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -67,8 +68,10 @@ class Leaks(list[tuple[int, int]]):
 
 def name_of(dataset: Any, index: int) -> str:
     part, place = locate(dataset, index)
+    if file := file_of(part, place):
+        return file
     paths = describe(part).paths
-    return file_of(part, place) or (f"item {index}" if paths is None else paths[place])
+    return f"item {index}" if paths is None else paths[place]
 
 
 def find_leaks(
@@ -186,12 +189,16 @@ class _Reader:
             digests, thumbnails = zip(*pool.map(_marks_of_file, map(self._file_at, places)), strict=True)
             thumbnails = _stacked(thumbnails)
         else:
-            items = list(map(_without_transform(self._part).__getitem__, places))
+            items = list(map(self._untransformed.__getitem__, places))
             labels = list(map(label_of, items))
             inputs = list(map(_inputs_of, items))
             digests = [_digest(parts[0] if len(parts) == 1 else parts) for parts in inputs]
             thumbnails = _stacked([_thumbnail_of_input(parts[0]) if len(parts) == 1 else None for parts in inputs])
         return _Marks([(digest,) for digest in digests], thumbnails, list(map(self._named, labels)))
+
+    @cached_property
+    def _untransformed(self) -> Any:
+        return _without_transform(self._part)
 
     def _named(self, label: Any) -> tuple[Any, str | None]:
         """Return the label as a plain value, and its class's name if the dataset has one."""

@@ -16,11 +16,11 @@ _ROUNDING = 1e-6  # of a cosine
 _BLOCK = 1024, 4096  # pictures that are compared at a time
 
 
-def thumbnail_of_file(file: str | bytes) -> Tensor:
+def thumbnail_of_file(file: bytes) -> Tensor:
     """Decode an image, upright, at the smallest size that its format offers, and shrink it."""
     from PIL import Image, ImageOps
 
-    with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+    with Image.open(io.BytesIO(file)) as image:
         image.draft("L", (4 * SIDE, 4 * SIDE))
         return thumbnail_of_image(ImageOps.exif_transpose(image) if "exif" in image.info else image)
 

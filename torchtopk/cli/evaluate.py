@@ -207,7 +207,9 @@ def _score(
     leaks = None
     if train is not None and rank() == 0:
         key = spec, len(data.dataset)
-        leaks = searched[key] = searched[key] if key in searched else find_leaks(data.dataset, train, None)
+        if key not in searched:
+            searched[key] = find_leaks(data.dataset, train, None)
+        leaks = searched[key]
         about["leaks"] = leaks.describe(result) if leaks else f"none, among {counted(len(train), 'training sample')}"
     is_trainings = training is not None and training.is_same_set and not training.difference
     doubt = None if is_trainings else doubt_about(result, data.reading, [*data.assumed, *subject.assumed])

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
-from ..datasets import DatasetInfo, class_labels, describe, label_of, map_parts, parts_of
+from ..datasets import DatasetInfo, class_labels, describe, has_target_transform, label_of, map_parts
 from ..leaks import Leaks, find_leaks
 from ..loader_kinds import dataset_in, find_loader, without_bars
 from ..scoring.comparison import compare
 from ..scoring.criterion import LossFunction
 from ..scoring.metrics import Metrics
-from ..scoring.remarks import SIGMOID_TWICE, of_classes
+from ..scoring.remarks import SIGMOID_TWICE
 from ..scoring.result import Result
 from ..scoring.table import printable
 from .batches import copy_batch, count_samples, digest, labels_in, leaves, map_leaves, samples_in
@@ -32,6 +32,7 @@ from .data.source import Source, check_data, open_source
 from .model.isolation import isolated
 from .model.task import Step, Task, task_of
 from .options import Context, Distributed, Forward, Options, OutputKind
+from .totals import remarks_on_classes
 from .validate import device_for, run_pass
 
 _SAMPLES = 96  # that the experiments use
@@ -179,8 +180,9 @@ def _batched_like(data: Any, train: Any, options: Options) -> Any:
     loader = find_loader(data)
     if loader is None or not loader.batch_size or loader.collate_fn is default_collate:
         return train
-    source = open_source(train, replace(options, max_batches=1), None, is_fair=False)
-    is_samples = find_loader(train) is None and isinstance(source, Indexed)
+    if find_loader(train) is not None:
+        return train
+    is_samples = isinstance(open_source(train, replace(options, max_batches=1), None, is_fair=False), Indexed)
     return DataLoader(train, loader.batch_size, collate_fn=loader.collate_fn) if is_samples else train
 
 
@@ -205,9 +207,9 @@ def _random_data(source: Source, first: list[Any]) -> str | None:
 
 
 def _classes(task: Task, dataset: Any, train: Any, result: Result) -> str | None:
-    sets = [dataset] if train is None else [dataset, train]
-    is_renumbered = any(getattr(part, "target_transform", None) for one in sets for part in parts_of(one))
-    if not result.k or is_renumbered:
+    if train is None:
+        return remarks_on_classes(task, dataset, describe(dataset), result.num_classes).get("classes")
+    if not result.k or has_target_transform(dataset) or has_target_transform(train):
         return None
     names, trained_names = list(describe(dataset).classes or ()), list(describe(train).classes or ())
     for label, name in enumerate(names):
@@ -216,10 +218,6 @@ def _classes(task: Task, dataset: Any, train: Any, result: Result) -> str | None
                 f"The sets number their classes differently: {name!r} is {label} in validation and "
                 f"{trained_names.index(name)} in training. Use ImageSet(folder, classes=train_set.classes)."
             )
-    if train is None:
-        is_own_list = task.keeps_order and not task.ranked_classes and not describe(dataset).checks
-        lacking = of_classes(len(names), result.num_classes) if is_own_list else {}
-        return lacking.get("classes")
     unknown = [name for name in names if trained_names and name not in trained_names]
     if unknown and len(unknown) < len(names):  # if all differ, they may only be written in another way
         return f"Validation has classes that training lacks, such as {unknown[0]!r}. Check the two sets' folders."

@@ -186,4 +186,4 @@ def _whole_weights(model: nn.Module) -> dict[str, Any]:
 
 def _scale_of_inputs(recipe: Recipe | None) -> float:
     """Return about how large the inputs are, which is 1 unless the recipe spreads them, as from 0 to 255."""
-    return 1.0 if recipe is None else max(1.0, 0.25 / float(torch.tensor(recipe.std).abs().min()))
+    return 1.0 if recipe is None else max(1.0, 0.25 / min(recipe.std))

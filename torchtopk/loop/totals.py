@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..datasets import DatasetInfo, LabelSets, class_labels, describe, label_of, parts_of
+from ..datasets import (
+    DatasetInfo,
+    LabelSets,
+    class_labels,
+    describe,
+    has_target_transform,
+    label_of,
+    names_as_text,
+)
 from ..loader_kinds import dataset_in
 from ..processes import rank, world_size
 from ..scoring import remarks
@@ -244,13 +252,19 @@ def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float]
 
 
 def _remarks_on(outcome: Outcome, task: Task, dataset: Any, num_classes: int, kind: str | None) -> dict[str, str]:
-    is_as_trained = task.ranked_classes is None  # a Restricted model gives logits, and is meant for fewer classes
-    found = remarks.of_pass(outcome.seen, task.criterion, kind if is_as_trained else None)
-    is_renumbered = not task.keeps_order or any(getattr(part, "target_transform", None) for part in parts_of(dataset))
-    is_matched = bool(outcome.info.checks)  # an ImageSet matches its labels to the outputs itself
-    if is_as_trained and not is_renumbered and not is_matched:
-        found |= remarks.of_classes(len(outcome.info.classes or ()), num_classes)
-    return found
+    own_kind = kind if task.ranked_classes is None else None  # a Restricted model always gives logits
+    found = remarks.of_pass(outcome.seen, task.criterion, own_kind)
+    return found | remarks_on_classes(task, dataset, outcome.info, num_classes)
+
+
+def remarks_on_classes(task: Task, dataset: Any, info: DatasetInfo, num_classes: int) -> dict[str, str]:
+    """Remark on a class list that is too short, where the labels are places in that list."""
+    is_renumbered = not task.keeps_order or has_target_transform(dataset)
+    is_matched = bool(info.checks)  # an ImageSet matches its labels to the outputs itself
+    is_restricted = task.ranked_classes is not None  # and so is meant for fewer classes
+    if is_renumbered or is_matched or is_restricted:
+        return {}
+    return remarks.of_classes(len(info.classes or ()), num_classes)
 
 
 def _index_of(outcome: Outcome) -> Tensor | None:
@@ -266,11 +280,11 @@ def _class_names(outcome: Outcome, task: Task, dataset: Any, kept: Any, num_clas
     classes = describe(dataset).classes if outcome.size is None else outcome.info.classes
     if not classes or len(classes) != num_classes:
         return None
-    if any(getattr(part, "target_transform", None) for part in parts_of(dataset)):
+    if has_target_transform(dataset):
         return None
     if not task.keeps_order and not _has_listed_labels(kept, dataset):
         return None
-    return [", ".join(name) if isinstance(name, tuple) else str(name) for name in classes]
+    return names_as_text(classes)
 
 
 def _has_listed_labels(kept: Any, dataset: Any) -> bool:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _ENOUGH_TO_JUDGE = 20  # samples
 _MANY_TIES = 0.02  # of the samples
 _FEWEST_TIES = 5
-_KIND_NAMES = {"logits": "logits", "log_probs": "log-probabilities", "probs": "probabilities"}
+_KIND_NAMES = {"logits": "logits", "probs": "probabilities"}
 SIGMOID_TWICE = (
     "BCEWithLogitsLoss expects logits, but the model's outputs stay between 0 and 1, so remove its final sigmoid or "
     "use BCELoss."

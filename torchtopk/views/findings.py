@@ -14,9 +14,8 @@ def findings(
     result: Result, name: Callable[[int], str], weakest: list[dict[str, Any]], groups: Mapping[str, Result]
 ) -> list[str]:
     """`weakest` are the rows of the classes that have samples, the weakest first."""
-    others = [
-        remark for kind, remark in result._remarks.items() if kind not in ("order", "chance")
-    ]  # told by name here
+    told_below = "order", "chance"  # with the classes' names
+    others = [remark for kind, remark in result._remarks.items() if kind not in told_below]
     sentences = [*others, _mismatch(result, name), _against_baseline(result, name), _weakest(weakest, name)]
     sentences += [_commonest_confusion(result, name), _weakest_group(groups)]
     if result.invalid:

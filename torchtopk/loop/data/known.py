@@ -1,6 +1,6 @@
 """Recognises the datasets whose type and transform are known exactly, and checks that they behave as known.
 
-The shortcuts and `save_best` all rely on it. A subclass, or a transform with an unknown step, is not known.
+Both shortcuts rely on it. A subclass, or a transform with an unknown step, is not known.
 """
 
 import sys
@@ -45,21 +45,15 @@ def recognise(dataset: Any) -> Known:
     return Known(inside, None if places is None else np.array(places, np.int64), stages, columns, images)
 
 
-def passes_spot_check(dataset: Any, key: int, read: Callable[[], Any], tolerance: float = 0) -> bool:
+def passes_spot_check(dataset: Any, key: int, read: Callable[[], Any]) -> bool:
     """Whether `read()`, a batch of one, has the values of the dataset's own item. A patched class or a hook fails."""
     try:
         ours = [column[0] for column in leaves(read())]
         theirs = [torch.as_tensor(leaf, device="cpu") for leaf in leaves(dataset[key])[: len(ours)]]
-        return all(_are_close(one, other, tolerance) for one, other in zip(ours, theirs, strict=True))
+        pairs = zip(ours, theirs, strict=True)
+        return all(one.dtype == other.dtype and torch.equal(one, other) for one, other in pairs)
     except Exception:  # where either cannot be read, the ordinary path gives the result or the error
         return False
-
-
-def _are_close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
-        return False
-    # allclose makes several copies, which for a large photo is more memory than the whole pass needs.
-    return torch.equal(ours, theirs) or torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def _tensor_columns(dataset: Any) -> Sequence[Tensor] | None:

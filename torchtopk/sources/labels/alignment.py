@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
-from ...datasets import LABEL_KEYS, describe, innermost, label_of
+from ...datasets import LABEL_KEYS, describe, innermost, label_of, names_as_text
 from .class_list import Classes
 from .class_order import NUMBERS, Reading, in_order, match
 
@@ -59,7 +59,7 @@ def class_names(dataset: Any, classes: Classes) -> list[str] | None:
     listed = getattr(owner, "wnids", None) or describe(owner).classes
     if listed is None or getattr(owner, "target_transform", None):
         return None
-    names = [", ".join(name) if isinstance(name, tuple) else str(name) for name in listed]
+    names = names_as_text(listed)
     if type(owner).__name__ == "MNIST" and not classes.find(names[0]):
         return [name.partition(" ")[0] for name in names]  # "0 - zero"
     return names
