@@ -88,7 +88,7 @@ def test_the_command_and_its_report(photos, command):
     status, out, err = command("eval", "weights.pt", *model, *flags)
     assert status == 0 and "40 of 140 validation samples are in training too" in out, err
     assert ["val/a/0.jpg", "train/a/0.jpg"] in json.loads(Path("out.json").read_text())["leaks"]
-    assert "train/a/0.jpg" in Path("out.html").read_text("utf-8")
+    assert '"train/a/0.jpg"' in Path("out.html").read_text("utf-8")
 
 
 def test_sets_past_the_limit_are_refused_before_any_is_read():

@@ -89,19 +89,21 @@ def describe(dataset: Any) -> DatasetInfo:
     features = getattr(dataset, "features", None)
     if classes is None and isinstance(features, Mapping):  # a ClassLabel of Hugging Face's datasets
         classes = getattr(label_of(features), "names", None)
+    files = _file_list(dataset)
     return DatasetInfo(
-        list(classes) if isinstance(classes, list | tuple | np.ndarray) else None, _listed_paths(dataset)
+        classes=list(classes) if isinstance(classes, list | tuple | np.ndarray) else None,
+        paths=None if files is None else _RelativePaths(list(files), dataset),
     )
 
 
-def _listed_paths(dataset: Any) -> "_RelativePaths | None":
+def _file_list(dataset: Any) -> Any:
     """Find the dataset's list of files: under a usual name, or else as its only attribute of that kind."""
     usual = (getattr(dataset, name, None) for name in _PATH_LISTS)
     listed = next((one for one in usual if _lists_files_of(dataset, one)), None)
     if listed is None:
         found = [one for one in getattr(dataset, "__dict__", {}).values() if _lists_files_of(dataset, one)]
         listed = found[0] if len(found) == 1 and _IMAGE_NAME.search(str(_path_in(next(iter(found[0]))))) else None
-    return None if listed is None else _RelativePaths(list(listed), getattr(dataset, "root", None))
+    return getattr(listed, "array", listed)  # a pandas column would be looked up by its own index
 
 
 def _lists_files_of(dataset: Any, listed: Any) -> bool:
@@ -115,9 +117,10 @@ def _lists_files_of(dataset: Any, listed: Any) -> bool:
 def file_of(dataset: Any, index: int) -> str | None:
     """Return the file of an item, if its dataset lists one that exists, as it is or in a folder that it holds."""
     part, place = locate(dataset, index)
-    paths = _listed_paths(part)
-    if paths is None:
+    listed = _file_list(part)
+    if listed is None:
         return None
+    paths = _RelativePaths(listed, part)
     folders = [one for one in getattr(part, "__dict__", {}).values() if isinstance(one, str | os.PathLike)]
     files = (os.path.join(folder, paths[place]) for folder in [*folders, ""])
     return next(filter(os.path.isfile, files), None)
@@ -156,7 +159,8 @@ def _path_in(entry: Any) -> Any:
 class _RelativePaths(Sequence[str]):
     """Each is worked out when it is asked for, since most passes need none."""
 
-    def __init__(self, entries: list[Any], root: Any) -> None:
+    def __init__(self, entries: Sequence[Any], dataset: Any) -> None:
+        root = getattr(dataset, "root", None)
         self._entries = entries
         self._root = os.path.join(root, "") if isinstance(root, str | os.PathLike) else ""
 

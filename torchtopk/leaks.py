@@ -44,16 +44,15 @@ class Leaks(list[tuple[int, int]]):
         self.searched = searched  # validation samples
         self.mislabelled = mislabelled  # the pairs whose two labels differ
 
-    def describe(self, result: Result | None) -> str:
+    def describe(self, result: Result | None, examples: bool = True) -> str:
         """Say how many there are, name a few, and give the accuracy of the result's other samples."""
         sentences = [
             f"{len(self):,} of {counted(self.searched, 'validation sample')} {'is' if len(self) == 1 else 'are'} in "
-            f"training too, such as {self._named(self)}."
+            f"training too{f', such as {self._named(self)}' if examples else ''}."
         ]
         if self.mislabelled:
-            sentences.append(
-                f"The labels differ in {counted(len(self.mislabelled), 'pair')}: {self._named(self.mislabelled)}."
-            )
+            named = f": {self._named(self.mislabelled)}" if examples else ""
+            sentences.append(f"The labels differ in {counted(len(self.mislabelled), 'pair')}{named}.")
         if result is not None and result.has_samples and result.samples.index.min() >= 0:
             is_clean = ~np.isin(result.samples.index.numpy(), [index for index, _ in self])
             if is_clean.any():

@@ -337,7 +337,7 @@ def test_group_by(command, tmp_path):
     groups = figures(command, *arguments, "site", "--report", "r.html")["groups"]
     assert {site: part["accuracy"]["1"] for site, part in groups.items()} == {"a": 1, "b": 0.5}
     assert re.search(r"\nb +2 +50.00%.*\na +2 +100.00%", command(*arguments, "site")[1])
-    assert "weakest group is b" in (tmp_path / "r.html").read_text() and "no column 'x'" in command(*arguments, "x")[2]
+    assert '"exact":["a","b"]' in (tmp_path / "r.html").read_text() and "no column 'x'" in command(*arguments, "x")[2]
 
 
 def test_predict_writes_a_csv(command):

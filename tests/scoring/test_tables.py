@@ -54,11 +54,9 @@ def test_a_comparison_displays_its_verdict(result):
     assert "could be noise" in repr(torchtopk.compare(result, result))
 
 
-def test_the_positive_class_is_named_wherever_auroc_is(tmp_path):
+def test_the_positive_class_is_named_wherever_auroc_is():
     result = validate(nn.Identity(), named(["ok", "<i>defect"]))
-    torchtopk.write_report(result, tmp_path / "report.html")
-    for text in (result._repr_html_(), (tmp_path / "report.html").read_text()):
-        assert "AUROC (positive: &lt;i&gt;defect)" in text
+    assert "AUROC (positive: &lt;i&gt;defect)" in result._repr_html_()
     assert result.to_dict()["positive_class"] == "<i>defect"
     assert result.threshold(positive="ok", recall=0.9) == result.threshold(positive=0, recall=0.9)
 

@@ -79,3 +79,12 @@ def test_a_model_that_may_decline():
 def test_what_cannot_be_answered_is_an_error(classes, options, message):
     with pytest.raises(ValueError, match=message):
         score(torch.eye(classes)[[1, 1]], [0, 0]).threshold(**options)
+
+
+def test_the_printed_threshold_takes_in_the_same_samples():
+    outputs, labels = noisy(5000, 3)
+    result = score(3 * outputs, labels)
+    for accuracy in torch.linspace(0.8, 1, 50).tolist():
+        found = result.threshold(accuracy=accuracy)
+        typed = float(str(found).split(">= ")[1].split(":")[0])
+        assert (result.samples.probabilities[:, 0] >= typed).sum() == found.count

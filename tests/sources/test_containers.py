@@ -83,10 +83,7 @@ def test_the_folders_figures_and_pictures(command, images, tmp_path, kind):
         expected["accuracy"],
         pytest.approx(expected["loss"]),
     )
-    pictures = [
-        (tmp_path / name).read_text().split("<figure")[1].split('src="')[1].split('"')[0]
-        for name in ("a.html", "b.html")
-    ]
+    pictures = [(tmp_path / name).read_text().split('"picture":"')[1].split('"')[0] for name in ("a.html", "b.html")]
     assert pictures[0] == pictures[1] and sorted((tmp_path / "packed").iterdir()) == before
 
 

@@ -1,6 +1,7 @@
 import csv
 import itertools
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from support import SAMPLE, Pairs, colour_model, noisy, same_samples, save_images, score
 from test_validator import replay
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -148,3 +149,45 @@ def test_calibration_draws_no_line_through_a_handful_of_samples():
     result = score([[9.0, 0]] * 50 + [[0.1, 0]] * 3, [0] * 53)
     drawn = {line.get_label(): line for line in torchtopk.plot_calibration(result).axes[0].lines}
     assert len(drawn["model"].get_xdata()) == 1 and drawn["under 20 samples: too few to say"].get_linestyle() == "None"
+
+
+def draw(result, dataset, tmp_path):
+    """Both of the functions that show a dataset's pictures, as callables."""
+    plot = partial(torchtopk.plot_predictions, result, dataset, count=1)
+    return [plot, partial(torchtopk.write_report, result, tmp_path / "r.html", dataset=dataset)]
+
+
+def test_a_dataset_other_than_the_scored_one_is_refused(tmp_path):
+    whole = TensorDataset(torch.rand(200, 1, 3, 3), torch.arange(200) % 4)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(9, 4))
+    part, other_part = random_split(whole, [100, 100])
+    (shuffled,) = random_split(whole, [200])
+    of_part, of_batches = (torchtopk.validate(model, data) for data in (part, list(DataLoader(part, 32))))
+    folders = [
+        ImageFolder(save_images(tmp_path / name, [f"blue/{name}.png", "red/x.png"]), transforms.ToTensor())
+        for name in "ab"
+    ]
+    for result, dataset, cause in [
+        (of_part, whole, "had 100 items and this has 200"),
+        (of_part, DataLoader(other_part), "other indices"),
+        (of_batches, whole, "other labels"),
+        (torchtopk.validate(model, shuffled), whole, "other labels"),
+        (torchtopk.validate(colour_model(("blue", "red")), folders[0]), folders[1], "was 'blue/a.png'"),
+    ]:
+        for function in draw(result, dataset, tmp_path):
+            with pytest.raises(ValueError, match=f"expected the dataset that was scored, but .*{cause}"):
+                function()
+    with pytest.raises(ValueError, match="had 100 items"):
+        torchtopk.plot_predictions(torchtopk.predict(model, part), whole)
+
+    renumbered = TensorDataset(whole.tensors[0][part.indices], 3 - whole.tensors[1][part.indices])
+    for same in (part, renumbered, renumbered.tensors[0]):
+        for function in draw(of_part, same, tmp_path) + draw(of_batches, same, tmp_path)[:1]:
+            function()
+
+
+def test_plots_tell_apart_names_that_would_read_alike():
+    names = ["crane", "crane", *(f"{'x' * 40}{middle}{'y' * 40}" for middle in "12"), "a\xa0b"]
+    figure = torchtopk.plot_confusion(score(*noisy(classes=5)), classes=names)
+    labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert len(set(labels)) == 5 and labels[0] == "crane [0]" and labels[4] == names[4]

@@ -59,7 +59,8 @@ def predict(
     task = replace(task, forward=forward, criterion=Criterion.of(None), uses_labels=False)
     result = run_pass(task, _in_batches(inputs, batch_size), options)
     rows = result.samples
-    return Predictions(rows.index, rows.classes, rows.probabilities, result.num_classes, result.paths)
+    columns = rows.index, rows.classes, rows.probabilities
+    return Predictions(*columns, result.num_classes, result.paths, result._subset, result._size)
 
 
 def _without_labels(forward: Forward, model: nn.Module, batch: Any) -> Forwarded:

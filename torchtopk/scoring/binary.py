@@ -19,8 +19,8 @@ class Curve:
     negatives: NDArray[np.int64]
 
     @staticmethod
-    def of(samples: Samples) -> "Curve":
-        return Curve.over(samples.log_odds().numpy(), samples.target.numpy())
+    def of(samples: Samples, positive: int = 1) -> "Curve":
+        return Curve.over(samples.log_odds(positive).numpy(), samples.target.numpy() == positive)
 
     @staticmethod
     def over(scores: NDArray[np.float64], is_positive: NDArray[Any]) -> "Curve":
@@ -42,23 +42,6 @@ class Curve:
             return math.nan
         outscoring = self.positives - np.diff(self.positives, prepend=0) / 2
         return float((np.diff(self.negatives, prepend=0) * outscoring).sum() / self.positives[-1] / self.negatives[-1])
-
-    def table(self) -> list[dict[str, float]]:
-        """What flagging the samples above each of a few probabilities would give."""
-        rows = []
-        for threshold in (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99):
-            above = int(np.count_nonzero(self.thresholds > math.log(threshold / (1 - threshold))))
-            found, false_alarms = (int(self.positives[above - 1]), int(self.negatives[above - 1])) if above else (0, 0)
-            rows.append(
-                {
-                    "threshold": threshold,
-                    "flagged": found + false_alarms,
-                    "recall": found / self.positives[-1],
-                    "specificity": 1 - false_alarms / self.negatives[-1],
-                    "precision": found / max(1, found + false_alarms),
-                }
-            )
-        return rows
 
     def average_precision(self) -> float:
         if not self.is_defined:

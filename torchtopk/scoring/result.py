@@ -317,7 +317,7 @@ class Result:
         """Find the threshold at which a recall, a precision or an accuracy is reached. Give one of the three.
 
         >>> result.threshold(accuracy=0.99)
-        confidence >= 0.8438: accuracy 100.00% (3 of 3), coverage 75.00%
+        confidence >= 0.84379: accuracy 100.00% (3 of 3), coverage 75.00%
 
         A target that no threshold reaches is an error. The threshold is fitted to these samples, so on new ones expect
         a little less than the target.

@@ -1,7 +1,7 @@
 """What every figure is computed from: a row for each sample, or counts for each class."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,6 +34,8 @@ class Predictions:
     probabilities: Tensor
     num_classes: int
     paths: Sequence[str] | Mapping[int, str] | None = None  # by index, for a dataset that lists them
+    _subset: int | None = field(default=None, repr=False)  # these two are as in Result
+    _size: int | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -72,8 +74,10 @@ class Samples:
         columns = {column.name: getattr(self, column.name) for column in fields(self)}
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
-    def log_odds(self) -> Tensor:
-        """Of class 1, for two classes. For a prediction file, which has no raw scores, from the probabilities."""
+    def log_odds(self, positive: int = 1) -> Tensor:
+        """Of one of two classes. For a prediction file, which has no raw scores, from the probabilities."""
+        if positive == 0:
+            return -self.log_odds()
         if self.score is not None:
             return self.score
         best = self.probabilities[:, 0].double()

@@ -1,10 +1,13 @@
 """A table that people can read and pandas can take."""
 
 import html
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _MOST_SHOWN = 60  # rows, except by `print`
+# Controls, line breaks, changes of direction, and bytes that are not UTF-8. Other spaces and joiners are part of names.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Table(list[dict[str, Any]]):
@@ -47,8 +50,8 @@ def aligned(rows: Sequence[Sequence[str]], text_columns: Sequence[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """Make text from a file or a file name safe for a terminal or a plot."""
-    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """Escape the characters of a file's text or name that would upset a terminal, a plot or the text around them."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _as_text(value: Any) -> str:

@@ -46,19 +46,14 @@ class Threshold:
     recall: float | None = None
     precision: float | None = None
     accuracy: float | None = None
+    _typed: str = ""  # the threshold in few digits, which take in the same samples
 
     def __repr__(self) -> str:
         if self.positive is None:
             figures = f"accuracy {self.accuracy:.2%} ({self.hits:,} of {self.count:,}), coverage {self.coverage:.2%}"
-            return f"confidence >= {self._shown()}: {figures}"
+            return f"confidence >= {self._typed}: {figures}"
         figures = f"recall {self.recall:.2%}, precision {self.precision:.2%} ({self.hits:,} of {self.count:,} flagged)"
-        return f"probability of class {self.positive} >= {self._shown()}: {figures}"
-
-    def _shown(self) -> str:
-        """Give four digits of the threshold's distance from 0 or 1, whichever is nearer."""
-        distance = min(self.threshold, 1 - self.threshold)
-        nines = -int(np.log10(distance)) if self.threshold > 0.5 and distance else 0
-        return f"{self.threshold:.{4 + nines}g}"
+        return f"probability of class {self.positive} >= {self._typed}: {figures}"
 
 
 def check_target(targets: dict[str, Any]) -> tuple[str, float]:
@@ -77,9 +72,7 @@ def for_class(samples: Samples, positive: int, name: str, measure: str, target: 
     is_positive = samples.target.numpy() == positive
     if not is_positive.any():
         raise ValueError(f"there are no samples of class {name}, so it has no recall or precision")
-    log_odds = samples.log_odds() if positive else -samples.log_odds()
-    # In float32, as the threshold will be applied. There, probabilities near 1 round to one value.
-    curve = _curve_of(log_odds.float().sigmoid().double().numpy(), is_positive)
+    curve = class_curve(samples, positive)
     recall, precision = curve.positives / is_positive.sum(), curve.positives / (curve.positives + curve.negatives)
     if measure == "recall":
         place = _places_reaching(recall, target, f"recall for class {name}")[0]
@@ -87,6 +80,13 @@ def for_class(samples: Samples, positive: int, name: str, measure: str, target: 
         place = _places_reaching(precision, target, f"precision for class {name}")[-1]
     figures = {"recall": float(recall[place]), "precision": float(precision[place])}
     return _at(curve, place, len(samples), positive=name, **figures)
+
+
+def class_curve(samples: Samples, positive: int) -> Curve:
+    """Return the curve over one of two classes' probability."""
+    # In float32, as the threshold will be applied. There, probabilities near 1 round to one value.
+    chances = samples.log_odds(positive).float().sigmoid()
+    return _curve_of(chances.double().numpy(), samples.target.numpy() == positive)
 
 
 def for_confidence(samples: Samples, target: float) -> Threshold:
@@ -118,4 +118,14 @@ def _at(curve: Curve, place: int, total: int, **figures: Any) -> Threshold:
     has_room = np.float32(lowered) > np.float32(highest_out)
     hits = int(curve.positives[place])
     count = hits + int(curve.negatives[place])
-    return Threshold(float(lowered if has_room else lowest_in), count, hits, count / total, **figures)
+    threshold = float(lowered if has_room else lowest_in)
+    return Threshold(threshold, count, hits, count / total, **figures, _typed=_in_few_digits(threshold, highest_out))
+
+
+def _in_few_digits(threshold: float, highest_out: float) -> str:
+    """Round to four digits, or to more where a user who typed those would take in other samples."""
+    for digits in range(4, 9):
+        typed = f"{threshold:.{digits}g}"
+        if float(typed) <= threshold and np.float32(typed) > np.float32(highest_out):
+            return typed
+    return f"{threshold:.9g}"  # nine digits hold a float32

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..scoring.binary import Curve
 from ..scoring.result import Result
 from ..scoring.statistics import wilson
-from .style import AS_TEXT, BLUE, GREY, new_figure, short, unframe
+from .style import BLUE, GREY, new_figure, unframe
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,7 +61,7 @@ def plot_kept(result: Result) -> "Figure":
     hits = np.cumsum(result.hits(1).numpy()[order])
     # A threshold cannot part equal confidences.
     kept = np.flatnonzero(np.append(np.diff(confidence[order]) != 0, True)) + 1
-    kept = _thinned(kept[kept >= min(FEW_SAMPLES, result.count)])
+    kept = thinned(kept[kept >= min(FEW_SAMPLES, result.count)])
     figure = new_figure(5.4, 4.4)
     axes = figure.subplots()
     low, high = np.array([wilson(int(hits[count - 1]), count) for count in kept.tolist()]).T
@@ -75,16 +76,15 @@ def plot_kept(result: Result) -> "Figure":
     return figure
 
 
-def plot_roc(result: Result, positive: str) -> "Figure":
-    curve = result._curve
-    places = _thinned(np.arange(len(curve.thresholds)))
+def plot_roc(curve: Curve) -> "Figure":
+    places = thinned(np.arange(len(curve.thresholds)))
     figure = new_figure(5.4, 4.8)
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], "--", c=GREY)
     false_alarms, found = curve.negatives[places] / curve.negatives[-1], curve.positives[places] / curve.positives[-1]
     axes.plot([0, *false_alarms], [0, *found], c=BLUE)
     axes.set(xlabel="false positive rate", ylabel="true positive rate (recall)")
-    axes.set_title(f"ROC curve for {short(positive, 24)}, area {result.auroc:.3f}", **AS_TEXT)
+    axes.set_title(f"ROC curve, area {curve.auroc():.3f}")
     axes.grid(alpha=0.25)
     unframe(axes)
     return figure
@@ -94,6 +94,6 @@ def _column(rows: list[dict[str, Any]], name: str) -> list[Any]:
     return [row[name] for row in rows]
 
 
-def _thinned(values: Any) -> Any:
-    """Enough of them to draw a curve, with the first and the last."""
-    return values[np.unique(np.linspace(0, len(values) - 1, _POINTS).round().astype(int))]
+def thinned(values: Any, most: int = _POINTS) -> Any:
+    """Return at most so many of the values, evenly spread, with the first and the last."""
+    return values[np.unique(np.linspace(0, len(values) - 1, min(most, len(values))).round().astype(int))]

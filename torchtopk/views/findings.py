@@ -1,37 +1,44 @@
 """A few sentences on what a Result says to fix."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from ..scoring.result import Result
 from ..scoring.wording import counted
+from .standings import Standings, at_best
+
+Namer = Callable[[int], str]
 
 _NAMED = 3
-_ENOUGH_TO_RANK = 5  # samples
+_FEWEST_MISTAKES = 3  # among many small classes, some have one or two by chance
 
 
-def findings(
-    result: Result, name: Callable[[int], str], weakest: list[dict[str, Any]], groups: Mapping[str, Result]
-) -> list[str]:
-    """`weakest` are the rows of the classes that have samples, the weakest first."""
-    told_below = "order", "chance"  # with the classes' names
-    others = [remark for kind, remark in result._remarks.items() if kind not in told_below]
-    sentences = [*others, _mismatch(result, name), _against_baseline(result, name), _weakest(weakest, name)]
-    sentences += [_commonest_confusion(result, name), _weakest_group(groups)]
+def cautions(result: Result, name: Namer) -> list[str]:
+    """Return the result's remarks, with the classes under their names."""
+    remarks = dict(result._remarks)
+    if "order" in remarks:
+        remarks["order"] = _mismatch(result, name)
     if result.invalid:
-        sentences.append(f"The outputs of {counted(result.invalid, 'sample')} hold NaN or +inf, and count as wrong.")
+        remarks["invalid"] = f"The outputs of {counted(result.invalid, 'sample')} hold NaN or +inf, and count as wrong."
+    return list(remarks.values())
+
+
+def findings(result: Result, classes: Standings, name: Namer, groups: Standings, group_name: Namer) -> list[str]:
+    sentences = [
+        _against_baseline(result, name),
+        _weakest(result, classes, name, "class", "classes"),
+        _commonest_confusion(result, name),
+        _weakest(result, groups, group_name, "group", "groups"),
+    ]
     return [sentence for sentence in sentences if sentence]
 
 
-def _mismatch(result: Result, name: Callable[[int], str]) -> str | None:
+def _mismatch(result: Result, name: Namer) -> str:
     pairs = result.mismatch()
-    if not pairs:
-        return None
     shown = "; ".join(f"what is labelled {name(label)} comes out as {name(output)}" for label, output in pairs[:_NAMED])
     return f"Labels and outputs look misaligned in {len(pairs):,} classes: {shown}. Check the class order first."
 
 
-def _against_baseline(result: Result, name: Callable[[int], str]) -> str:
+def _against_baseline(result: Result, name: Namer) -> str:
     accuracy, commonest = result.accuracy_at(1), name(int(result._counts.support.argmax()))
     always = f"always answering {commonest} ({result.baseline:.1%})"
     if accuracy <= result.baseline:
@@ -41,17 +48,27 @@ def _against_baseline(result: Result, name: Callable[[int], str]) -> str:
     return f"At {accuracy:.1%}, the model beats {always}."
 
 
-def _weakest(rows: list[dict[str, Any]], name: Callable[[int], str]) -> str | None:
-    weak = [row for row in rows[: min(_NAMED, max(1, len(rows) // 2))] if row["recall"] < 1]
-    shown = [f"{name(row['class'])} ({row['recall']:.0%} of {row['support']:,})" for row in weak]
-    if not shown:
+def _weakest(result: Result, standings: Standings, name: Namer, noun: str, plural: str) -> str | None:
+    """Name the first few classes or groups whose counts put them below the accuracy of all the other samples."""
+    hits = result.count_hits(1)
+    if len(standings.rows) < 2 or hits == result.count:
         return None
-    if max(row["support"] for row in rows) < _ENOUGH_TO_RANK:
-        return "No class has enough samples to say which are the weakest."
-    return f"The weakest class is {shown[0]}." if len(shown) == 1 else f"The weakest classes are {', '.join(shown)}."
+    weak = [
+        row
+        for row in standings.rows
+        if row.samples - row.hits >= _FEWEST_MISTAKES
+        and at_best(row.hits, row.samples) < (hits - row.hits) / (result.count - row.samples)
+    ]
+    shown = [
+        f"{name(row.key)} ({row.hits:,} of {row.samples:,} right, {row.hits / row.samples:.0%})"
+        for row in weak[:_NAMED]
+    ]
+    if not shown:
+        return f"These samples show no {noun} to be clearly weaker than the rest."
+    return f"The weakest {noun} is {shown[0]}." if len(shown) == 1 else f"The weakest {plural} are {', '.join(shown)}."
 
 
-def _commonest_confusion(result: Result, name: Callable[[int], str]) -> str:
+def _commonest_confusion(result: Result, name: Namer) -> str:
     pairs = result.confusions(2)
     if not pairs:
         return "No class was taken for another."
@@ -62,13 +79,3 @@ def _commonest_confusion(result: Result, name: Callable[[int], str]) -> str:
     return (
         f"The commonest confusion is {taken}: {counted(first['count'], 'sample')}, {first['share']:.0%} of that class."
     )
-
-
-def _weakest_group(groups: Mapping[str, Result]) -> str | None:
-    if len(groups) < 2:
-        return None
-    (weakest, low), *_, (strongest, high) = groups.items()
-    sentence = (
-        f"The weakest group is {weakest} ({low.accuracy_at(1):.1%}), against {high.accuracy_at(1):.1%} for {strongest}"
-    )
-    return f"{sentence}." if low.interval(1)[1] < high.interval(1)[0] else f"{sentence}; their intervals overlap."

@@ -1,7 +1,7 @@
 """Samples' images beside their best classes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +10,8 @@ from ..scoring.inputs import positive
 from ..scoring.result import Result
 from ..scoring.samples import Predictions, Samples
 from .names import Names
-from .pictures import choose_rows, picture
-from .style import AS_TEXT, GREEN, GREY, RED, new_figure, short
+from .pictures import check_scored, choose_rows, picture
+from .style import AS_TEXT, GREEN, GREY, RED, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,7 +41,7 @@ def plot_predictions(
 
     Args:
         result: What `validate` or `predict` returned.
-        dataset: The data that was scored: a Dataset, its DataLoader, or a tensor of images.
+        dataset: The data that was scored: a Dataset, its DataLoader, or a tensor of images. Other data is an error.
         classes: The class names. The default is the dataset's `classes`.
         select: Dataset indices, or one of "worst" (highest loss), "mistakes" (the most confident first), "unsure"
             (least confident) and "random". The default is "worst" or, without labels, the first samples.
@@ -50,6 +50,8 @@ def plot_predictions(
     """
     samples = result.samples if isinstance(result, Result) else result
     names = Names.of(result, classes, dataset)
+    check_scored(result, dataset)
+    bar_name, title_name = names.shortened(26), names.shortened(44)
     if select is None:
         select = "worst" if isinstance(samples, Samples) else samples.index.sort().values[:count].tolist()
     rows = choose_rows(samples, select, positive("count", count), seed)
@@ -70,17 +72,17 @@ def plot_predictions(
         left.set_axis_off()
         best = [one for one in samples.classes[row, :_BARS].tolist() if one >= 0]
         true = int(samples.target[row]) if isinstance(samples, Samples) else None
-        _draw_bars(right, best, samples.probabilities[row, : len(best)], true, names)
-        title, colour = _title(best, float(samples.probabilities[row, 0]), true, names)
+        _draw_bars(right, best, samples.probabilities[row, : len(best)], true, bar_name)
+        title, colour = _title(best, float(samples.probabilities[row, 0]), true, title_name)
         corner = (cell % across + 0.15 / _WIDTH) / across, (down - cell // across - 0.15 / _HEIGHT) / down
         figure.text(*corner, title, color=colour, va="top", size=10.5, linespacing=1.4, **AS_TEXT)
     return figure
 
 
-def _draw_bars(axes: Any, best: list[int], chances: torch.Tensor, true: int | None, names: Names) -> None:
+def _draw_bars(axes: Any, best: list[int], chances: torch.Tensor, true: int | None, name: Callable[[int], str]) -> None:
     bars = axes.barh(range(len(best)), chances.tolist(), color=[GREEN if one == true else GREY for one in best])
     axes.bar_label(bars, [f"{chance:.1%}" for chance in chances.tolist()], padding=3, size=8.5)
-    axes.set_yticks(range(len(best)), [short(names[one], 26) for one in best], size=8.5, **AS_TEXT)
+    axes.set_yticks(range(len(best)), [name(one) for one in best], size=8.5, **AS_TEXT)
     for label, one in zip(axes.get_yticklabels(), best, strict=True):
         if one == true:  # its bar may be too short to see
             label.set(fontweight="bold", color=GREEN)
@@ -89,11 +91,11 @@ def _draw_bars(axes: Any, best: list[int], chances: torch.Tensor, true: int | No
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def _title(best: list[int], confidence: float, true: int | None, names: Names) -> tuple[str, str]:
-    guess = f"{short(names[best[0]], 44)} ({confidence:.1%})" if best else "nothing (the outputs are not finite)"
+def _title(best: list[int], confidence: float, true: int | None, name: Callable[[int], str]) -> tuple[str, str]:
+    guess = f"{name(best[0])} ({confidence:.1%})" if best else "nothing (the outputs are not finite)"
     if true is None:
         return f"Predicted: {guess}", "black"
-    truth = f"True: {short(names[true], 44)}"
+    truth = f"True: {name(true)}"
     if best and true not in best:
         truth += f" (not in the top {len(best)})"
     if best[:1] == [true]:

@@ -1,11 +1,13 @@
 """Class names for display."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..datasets import describe
 from ..scoring.result import Result
 from ..scoring.samples import Predictions
+from .style import short
 
 
 class Names:
@@ -17,7 +19,7 @@ class Names:
         if isinstance(result, Result):
             result._require_ranking()
         names = Names(classes, dataset, result.num_classes)
-        return Names(result.classes) if names._classes is None and isinstance(result, Result) else names
+        return Names(result.classes) if not names.listed and isinstance(result, Result) else names
 
     def __init__(self, classes: Sequence[str] | None, dataset: Any = None, count: int | None = None) -> None:
         own = describe(dataset).classes
@@ -27,9 +29,20 @@ class Names:
             raise ValueError(
                 f"expected classes to be a list of {count or 'the'} names, got {len(classes)}: {classes!r:.60}"
             )
-        self._classes = classes
+        self.listed = [] if classes is None else [str(name) for name in classes]
 
     def __getitem__(self, index: int) -> str:
         if index < 0:
             return "(none)"
-        return str(self._classes[index] if self._classes is not None and index < len(self._classes) else index)
+        return self.listed[index] if index < len(self.listed) else str(index)
+
+    def shortened(self, width: int) -> Callable[[int], str]:
+        """Return a function that gives a class's name in about `width` characters, and no two classes the same."""
+        return Names(told_apart(self.listed, width)).__getitem__
+
+
+def told_apart(names: Sequence[str], width: int) -> list[str]:
+    """Shorten the names, and add its number to each that would then read like another."""
+    shortened = [short(name, width) or "(empty)" for name in names]
+    uses = Counter(shortened)
+    return [f"{name} [{number}]" if uses[name] > 1 else name for number, name in enumerate(shortened)]

@@ -1,19 +1,23 @@
 """Chooses samples to show, and turns a dataset's item back into a picture."""
 
 import math
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from ..datasets import LABEL_KEYS, locate
+from ..datasets import LABEL_KEYS, class_labels, describe, locate
+from ..scoring.result import Result
 from ..scoring.samples import Predictions, Samples
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+_PATHS_COMPARED = 1000
 
 
 def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], count: int, seed: int = 0) -> list[int]:
@@ -43,6 +47,58 @@ def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], cou
         kinds = "'worst', 'mistakes', " if isinstance(samples, Samples) else ""
         raise ValueError(f"select must be {kinds}'unsure', 'random' or a list of dataset indices, got {select!r}")
     return rows[order[:count]].tolist()
+
+
+def check_scored(result: Result | Predictions, dataset: Any) -> None:
+    """Refuse a dataset that is not the one which was scored, since its pictures would be of other samples."""
+    if isinstance(dataset, DataLoader):
+        dataset = dataset.dataset
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+        return
+    difference = _difference(result, dataset)
+    if difference:
+        raise ValueError(
+            f"expected the dataset that was scored, but {difference}. "
+            "For a part of a split, pass that part and not the whole set"
+        )
+
+
+def _difference(result: Result | Predictions, dataset: Any) -> str | None:
+    samples = result.samples if isinstance(result, Result) else result
+    index, info = samples.index.numpy(), describe(dataset)
+    if result._size not in (None, len(dataset)) or index.max() >= len(dataset):
+        return f"that had {result._size or index.max() + 1:,} items and this has {len(dataset):,}"
+    if index.min() < 0:
+        return None
+    if result.paths and info.paths:
+        for place in index[:: len(index) // _PATHS_COMPARED + 1].tolist():
+            if not _is_same_image(result.paths[place], info.paths[place]):
+                return f"its item {place:,} was {result.paths[place]!r} and here it is {info.paths[place]!r}"
+        return None
+    if None not in (result._subset, info.subset):
+        return None if result._subset == info.subset else "that was a Subset with other indices"
+    is_alike = result._size is not None and result._subset == info.subset
+    if is_alike or not isinstance(result, Result) or result.label_sets:
+        return None
+    return "this one lists other labels" if _has_other_labels(result, dataset) else None
+
+
+def _is_same_image(path: str, other: str) -> bool:
+    """Compare from the end and without the extension, since a dataset may have been moved or converted."""
+    own_parts, other_parts = (os.path.splitext(one)[0].split("/")[::-1][:2] for one in (path, other))
+    return all(own == other for own, other in zip(own_parts, other_parts, strict=False))
+
+
+def _has_other_labels(result: Result, dataset: Any) -> bool:
+    """Return whether the labels that a dataset lists say little about the scored ones, however they are numbered."""
+    listed = class_labels(dataset)
+    if listed is None:
+        return False
+    _, label = np.unique(listed[result.samples.index.numpy()], return_inverse=True)
+    pairs, counts = np.unique(label * result.num_classes + result.samples.target.numpy(), return_counts=True)
+    explained = np.zeros(label.max() + 1)
+    np.maximum.at(explained, pairs // result.num_classes, counts)  # by each label's commonest target
+    return bool(explained.sum() / result.count < (1 + result.baseline) / 2)
 
 
 def picture(dataset: Any, index: int, side: int) -> "Image":

@@ -102,7 +102,7 @@ def confusion_matrix(result: Result) -> Any:
 def _matrix(result: Result, names: Names) -> "Figure":
     width, counts = result.num_classes, confusion_matrix(result)
     shares = counts / result._counts.support.clip(min=1)[:, None]
-    labels = [short(names[index], 22) for index in range(width)]
+    labels = list(map(names.shortened(22), range(width)))
     cell = max(0.42, 0.085 * len(str(counts.max())) + 0.1)
     side = max(3.0, cell * width) + 0.8 + 0.07 * max(map(len, labels))
     figure = new_figure(side, side)
@@ -123,7 +123,8 @@ def _commonest(result: Result, names: Names) -> "Figure":
     axes = figure.subplots()
     bars = axes.barh(range(len(pairs)), [pair["count"] for pair in pairs], color=BLUE)
     axes.bar_label(bars, [f"{pair['count']:,} ({pair['share']:.0%})" for pair in pairs], padding=3, size=9)
-    labels = [f"{short(names[pair['true']], 30)}  →  {short(names[pair['predicted']], 30)}" for pair in pairs]
+    name = names.shortened(30)
+    labels = [f"{name(pair['true'])}  →  {name(pair['predicted'])}" for pair in pairs]
     axes.set_yticks(range(len(pairs)), labels, size=9, **AS_TEXT)
     longest = max((pair["count"] for pair in pairs), default=1)
     axes.set(xlim=(0, 1.35 * longest), ylim=(max(3, len(pairs)) - 0.4, -0.6))

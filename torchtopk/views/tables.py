@@ -8,6 +8,7 @@ from ..scoring.samples import Predictions
 from ..scoring.table import aligned, printable
 from ..scoring.wording import coverage, other_figures, percent, span
 from .names import Names
+from .standings import at_best
 
 _PAIRS_SHOWN = 4
 
@@ -78,7 +79,7 @@ def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
     """The weakest first."""
     ks = next(iter(parts.values())).k
     rows = [[column, "samples", *(f"top-{k}" for k in ks), "balanced", f"top-{ks[0]} 95% interval"]]
-    for group, part in sorted(parts.items(), key=lambda item: item[1].accuracy[ks[0]]):
+    for group, part in sorted(parts.items(), key=lambda item: at_best(item[1].count_hits(ks[0]), item[1].count)):
         figures = [*(percent(part, k) for k in ks), f"{part.balanced_accuracy:.2%}", span(part, ks[0])]
         rows.append([str(group), f"{part.count:,}", *figures])
     return aligned(rows, range(1))
