@@ -318,6 +318,11 @@ def test_one_wrong_sample_does_not_make_the_weakest_class_or_group(show):
     assert "The weakest group is 2 (366 of 600 right, 61%)." in texts(page, "#findings li")
 
 
+def test_groups_that_differ_by_chance_are_not_called_weak(show):
+    page = show(score(*noisy(4000)), groups=torch.arange(4000) % 200)
+    assert "no group to be clearly weaker" in page.inner_text("#findings")
+
+
 def test_names_are_told_apart_and_shown_as_written(show):
     written = [
         "Corn_(maize)___healthy",
@@ -393,6 +398,10 @@ def test_the_dialog_closes_on_back_and_on_a_click_outside_but_not_on_a_drag(show
     page.mouse.click(5, 5)
     page.wait_for_function("!history.state")
     assert dialog.is_hidden() and page.url == address
+
+    page.locator("#classes tbody tr").first.click()
+    page.reload()
+    assert dialog.is_hidden()
 
 
 def test_the_focus_is_never_covered(show):

@@ -56,7 +56,7 @@ def test_the_right_image_is_drawn_after_a_shuffled_pass():
 
 def test_selections_and_titles():
     outputs = torch.tensor([[9.0, 0, 0], [0, 0.1, 0], [0, 5, -9], [0, 9, 7]])
-    result, data = score(outputs, [0, 1, 2, 2], k=2), pictures_of(outputs, [0] * 4)
+    result, data = score(outputs, [0, 1, 2, 2], k=2), pictures_of(outputs, [0, 1, 2, 2])
     for select, title in {
         None: "✗ Wrong. Predicted: 1 (99.3%)\nTrue: 2 (not in the top 2)",
         "unsure": "✓ Right. Predicted: 1 (35.6%)\nTrue: 1",
@@ -170,8 +170,9 @@ def test_a_dataset_other_than_the_scored_one_is_refused(tmp_path):
     for result, dataset, cause in [
         (of_part, whole, "had 100 items and this has 200"),
         (of_part, DataLoader(other_part), "other indices"),
-        (of_batches, whole, "other labels"),
-        (torchtopk.validate(model, shuffled), whole, "other labels"),
+        (of_batches, whole, "had the label"),
+        (torchtopk.validate(model, shuffled), whole, "had the label"),
+        (torchtopk.validate(model, whole), TensorDataset(*(column.flip(0) for column in whole.tensors)), "the label"),
         (torchtopk.validate(colour_model(("blue", "red")), folders[0]), folders[1], "was 'blue/a.png'"),
     ]:
         for function in draw(result, dataset, tmp_path):
@@ -180,9 +181,9 @@ def test_a_dataset_other_than_the_scored_one_is_refused(tmp_path):
     with pytest.raises(ValueError, match="had 100 items"):
         torchtopk.plot_predictions(torchtopk.predict(model, part), whole)
 
-    renumbered = TensorDataset(whole.tensors[0][part.indices], 3 - whole.tensors[1][part.indices])
-    for same in (part, renumbered, renumbered.tensors[0]):
-        for function in draw(of_part, same, tmp_path) + draw(of_batches, same, tmp_path)[:1]:
+    renumbered = torchtopk.validate(model, part, forward=lambda model, batch: (model(batch[0]), 3 - batch[1]))
+    for result, same in ((renumbered, part), (of_batches, part), (of_part, whole.tensors[0][part.indices])):
+        for function in draw(result, same, tmp_path):
             function()
 
 

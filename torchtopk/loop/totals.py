@@ -248,6 +248,7 @@ def to_result(outcome: Outcome, task: Task, data: Any, figures: dict[str, float]
         _restricted_to=task.ranked_classes,
         _subset=outcome.info.subset,
         _size=outcome.size,
+        _has_own_labels=task.keeps_order,
     )
 
 

@@ -114,6 +114,7 @@ class Result:
     _rounding: float = 0.0  # how far the pass's precision may move an output, as a part of its size
     _subset: int | None = None  # a hash of the indices of the Subset that was scored
     _size: int | None = None  # the length of the dataset; None for a stream
+    _has_own_labels: bool = True  # False where a forward or a hook may have replaced the dataset's labels
 
     @property
     def has_samples(self) -> bool:

@@ -1,6 +1,7 @@
 """A few sentences on what a Result says to fix."""
 
 from collections.abc import Callable
+from statistics import NormalDist
 
 from ..scoring.result import Result
 from ..scoring.wording import counted
@@ -9,7 +10,8 @@ from .standings import Standings, at_best
 Namer = Callable[[int], str]
 
 _NAMED = 3
-_FEWEST_MISTAKES = 3  # among many small classes, some have one or two by chance
+_FALSE_ALARMS = 0.025
+_FEWEST_MISTAKES = 3  # for fewer, the bound is too rough
 
 
 def cautions(result: Result, name: Namer) -> list[str]:
@@ -53,11 +55,12 @@ def _weakest(result: Result, standings: Standings, name: Namer, noun: str, plura
     hits = result.count_hits(1)
     if len(standings.rows) < 2 or hits == result.count:
         return None
+    quantile = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(standings.rows))  # of many, some are low by chance
     weak = [
         row
         for row in standings.rows
         if row.samples - row.hits >= _FEWEST_MISTAKES
-        and at_best(row.hits, row.samples) < (hits - row.hits) / (result.count - row.samples)
+        and at_best(row.hits, row.samples, quantile) < (hits - row.hits) / (result.count - row.samples)
     ]
     shown = [
         f"{name(row.key)} ({row.hits:,} of {row.samples:,} right, {row.hits / row.samples:.0%})"

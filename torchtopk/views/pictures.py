@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..datasets import LABEL_KEYS, class_labels, describe, locate
+from ..datasets import LABEL_KEYS, describe, label_of, locate
 from ..scoring.result import Result
 from ..scoring.samples import Predictions, Samples
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _PATHS_COMPARED = 1000
+_LABELS_COMPARED = 12
+_SMALLEST_FLATTENED = 8  # pixels a side. Fewer numbers are a row of a table.
 
 
 def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], count: int, seed: int = 0) -> list[int]:
@@ -59,7 +61,8 @@ def check_scored(result: Result | Predictions, dataset: Any) -> None:
     if difference:
         raise ValueError(
             f"expected the dataset that was scored, but {difference}. "
-            "For a part of a split, pass that part and not the whole set"
+            "For a part of a split, pass that part and not the whole set. Batches that do not come straight from a "
+            "DataLoader must have been scored in the dataset's order"
         )
 
 
@@ -75,12 +78,11 @@ def _difference(result: Result | Predictions, dataset: Any) -> str | None:
             if not _is_same_image(result.paths[place], info.paths[place]):
                 return f"its item {place:,} was {result.paths[place]!r} and here it is {info.paths[place]!r}"
         return None
-    if None not in (result._subset, info.subset):
-        return None if result._subset == info.subset else "that was a Subset with other indices"
-    is_alike = result._size is not None and result._subset == info.subset
-    if is_alike or not isinstance(result, Result) or result.label_sets:
-        return None
-    return "this one lists other labels" if _has_other_labels(result, dataset) else None
+    if None not in (result._subset, info.subset) and result._subset != info.subset:
+        return "that was a Subset with other indices"
+    if isinstance(result, Result) and result._has_own_labels and not result.label_sets:
+        return _other_label(result.samples, dataset)
+    return None
 
 
 def _is_same_image(path: str, other: str) -> bool:
@@ -89,21 +91,31 @@ def _is_same_image(path: str, other: str) -> bool:
     return all(own == other for own, other in zip(own_parts, other_parts, strict=False))
 
 
-def _has_other_labels(result: Result, dataset: Any) -> bool:
-    """Return whether the labels that a dataset lists say little about the scored ones, however they are numbered."""
-    listed = class_labels(dataset)
-    if listed is None:
-        return False
-    _, label = np.unique(listed[result.samples.index.numpy()], return_inverse=True)
-    pairs, counts = np.unique(label * result.num_classes + result.samples.target.numpy(), return_counts=True)
-    explained = np.zeros(label.max() + 1)
-    np.maximum.at(explained, pairs // result.num_classes, counts)  # by each label's commonest target
-    return bool(explained.sum() / result.count < (1 + result.baseline) / 2)
+def _other_label(samples: Samples, dataset: Any) -> str | None:
+    """Load a few items of several classes, and say so if their labels differ. One or two may have been put right."""
+    by_class = samples.target.argsort(stable=True)
+    _, first_of_class = np.unique(samples.target.numpy(), return_index=True)
+    rows = {*_spread(by_class.tolist()), *_spread(first_of_class.tolist())}
+    differences = []
+    for row in sorted(rows):
+        index, scored = int(samples.index[row]), int(samples.target[row])
+        with torch.random.fork_rng(devices=[]):
+            label = label_of(dataset[index])
+        is_class = isinstance(label, int | np.integer) or (isinstance(label, Tensor) and label.ndim == 0)
+        if is_class and label != scored:
+            differences.append(f"its item {index:,} had the label {scored} and here it has {int(label)}")
+    return differences[0] if len(differences) > len(rows) / 4 else None
+
+
+def _spread(rows: list[int]) -> list[int]:
+    return rows[:: len(rows) // _LABELS_COMPARED + 1]
 
 
 def picture(dataset: Any, index: int, side: int) -> "Image":
     """Item `index` as an RGB image whose longer side is at most `side`."""
     dataset, index = locate(dataset, index)
+    if isinstance(dataset, IterableDataset):
+        raise ValueError("expected a dataset whose images can be looked up by index, got a stream")
     return _as_picture(_input_of(dataset, index), dataset, side)
 
 
@@ -155,8 +167,8 @@ def _pixels(item: Any, dataset: Any) -> Any:
         raise NoPicture(f"expected the dataset's items to be images, got {type(item).__name__}")
     image = torch.as_tensor(item, device="cpu").detach()
     side = math.isqrt(image.numel())
-    is_flattened = image.shape == (side * side,) and image.dtype != torch.int64  # the second holds token ids
-    if is_flattened:
+    is_flattened = image.shape == (side * side,) and side >= _SMALLEST_FLATTENED and image.dtype != torch.int64
+    if is_flattened:  # and not token ids
         image = image.reshape(side, side)
     if image.ndim == 2:
         image = image[None]

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ..scoring.groups import Groups
 from ..scoring.result import Result
-from ..scoring.statistics import wilson
+from ..scoring.statistics import Z95, wilson
 
 
 class Standing(NamedTuple):
@@ -30,12 +30,12 @@ class Standings(NamedTuple):
         return order[np.searchsorted(listed[order], keys)]
 
 
-def at_best(hits: int, samples: int) -> float:
+def at_best(hits: int, samples: int, quantile: float = Z95) -> float:
     """Return the highest accuracy that these counts leave plausible. The lower it is, the surer the weakness.
 
     It is the top of the Wilson interval with a continuity correction, without which one wrong sample would give 79%.
     """
-    return wilson(min(hits + 0.5, samples), samples)[1]
+    return wilson(min(hits + 0.5, samples), samples, quantile)[1]
 
 
 def of_classes(result: Result) -> Standings:

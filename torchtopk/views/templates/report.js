@@ -161,20 +161,24 @@ function show(view) {
 }
 
 // Each view is an entry in the browser's history, so that Back leaves the view and not the page.
+// An entry from before a reload does not count, since the file may have been written anew.
+const visit = performance.timeOrigin;
+const entry = () => (history.state?.visit === visit ? history.state : { depth: 0 });
+
 function followHistory() {
-  if (history.state?.view) show(history.state.view);
+  if (entry().view) show(entry().view);
   else dialog.close();
 }
 
 document.addEventListener("click", ({ target }) => {
   const opener = target.closest("[data-opens]");
   if (!opener) return;
-  history.pushState({ view: JSON.parse(opener.dataset.opens), depth: (history.state?.depth ?? 0) + 1 }, "");
+  history.pushState({ visit, view: JSON.parse(opener.dataset.opens), depth: entry().depth + 1 }, "");
   followHistory();
 });
 addEventListener("popstate", followHistory);
 dialog.addEventListener("close", () => {
-  if (!dialog.open && history.state?.view) history.go(-history.state.depth);
+  if (!dialog.open && entry().view) history.go(-entry().depth);
 });
 
 // Only a click that starts and ends on the backdrop closes the dialog, and not a drag that selects its text.
@@ -197,4 +201,3 @@ fill("#groups", () => standingTable("groups", "group", data.groups, data.groupNa
 fill("#classes", () => standingTable("classes", "class", data.classes, data.classNames, "label"));
 fill("#confusions", () => confusionTable(rowsOf(data.confusions), "of class", { total: data.confusions.total }));
 fill("#to-check", () => cardList(mistakes, data.mistakes.total));
-followHistory();
