@@ -131,7 +131,8 @@ class SimulatedGPU(TorchDispatchMode):
         target = kwargs.get("device")
         ends_there = starts_there if target is None else torch.device(target).type == "cuda"
         if not starts_there and not ends_there:
-            return operator(*args, **kwargs)
+            pins = kwargs.pop("pin_memory", False)
+            return self.pin(operator(*args, **kwargs)) if pins else operator(*args, **kwargs)
 
         if operator.overloadpacket is aten._to_copy:
             self._transfer(args[0], ends_there, kwargs.pop("non_blocking", False))

@@ -14,7 +14,7 @@ from ..scoring.result import Result
 from ..scoring.scorer import new_scorer
 from .batches import CPU
 from .data.cache import Cache
-from .data.source import Clock, check_data, open_source, reading, with_shortcuts
+from .data.source import Clock, check_data, may_refill, open_source, reading, with_shortcuts
 from .distributed.collectives import Ranks
 from .distributed.shares import Share, merge_ranks, share_out, should_merge
 from .metric_feed import MetricFeed
@@ -101,7 +101,7 @@ def run_pass(
     def score() -> Result:
         share = _own_share(task, data, options, ranks)
         source = with_shortcuts(share.source, cache, device if task.takes_device_batches else CPU)
-        step = Step(task, device, options.autocast, _describe(source.dataset, task))
+        step = Step(task, device, options.autocast, _describe(source.dataset, task), may_refill(share.source))
 
         metrics = MetricFeed(task, ranks, options.samples)
         totals = Totals(task, new_scorer(task.scoring, options.samples), metrics)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .inputs import as_tensor, beside, sum_in_float64
+from .scores import rows_at_a_time
 
 LossFunction = Callable[[Any, Any], Any]
 
-_CHUNK_SCORES = 1 << 23  # a large batch is taken this many at a time, since each is copied in full precision
 _STOCK: dict[Any, type[nn.Module]] = {
     functional.cross_entropy: nn.CrossEntropyLoss,
     functional.nll_loss: nn.NLLLoss,
@@ -103,18 +103,20 @@ class Criterion:
         labels = as_tensor(labels, "labels").detach().reshape(len(rows), -1)
         takes_rows = self.output_kind is not None or (labels.is_floating_point() and labels.shape == rows.shape)
         classes = beside(classes, rows)
-        size = max(1, _CHUNK_SCORES // rows.shape[1])
-        sums = LossSums()
+        is_kept = classes != ignore_index
         with torch.no_grad(), torch.autocast("cpu" if rows.is_meta else rows.device.type, enabled=False):
-            for start in range(0, len(rows), size):
-                part = slice(start, start + size)
-                chunk, is_kept = rows[part].to(precision), classes[part] != ignore_index
-                if takes_rows:
-                    losses, weights = _against_rows(by_row, chunk, labels[part], is_kept)
-                else:
-                    losses, weights = _against_classes(by_row, chunk, classes[part], is_kept)
-                sums = sums.plus(LossSums(*sum_in_float64(torch.stack([losses, weights]))))
-        return sums
+            if takes_rows:
+                targets = beside(labels.to(precision), rows).clamp(min=0)
+                weights = is_kept * (1 if self.output_kind is None else rows.shape[1])
+            else:
+                is_kept &= classes != by_row.ignore_index
+                targets = classes.clamp(0, rows.shape[1] - 1)  # any other label is an error, which the Scorer raises
+                weights = is_kept if by_row.weight is None else is_kept * by_row.weight[targets]
+            size = rows_at_a_time(rows) // 2  # each is copied in full precision, and again by the loss
+            parts = zip(rows.split(size), targets.split(size), strict=True)
+            losses = torch.cat([by_row(part.to(precision), wanted) for part, wanted in parts])
+            losses = losses.reshape(len(rows), -1).sum(1).masked_fill(~is_kept, 0)
+            return LossSums(*sum_in_float64(torch.stack([losses, weights])))
 
     def _without_reduction(self, precision: torch.dtype, device: torch.device) -> Any:
         by_row = copy.copy(self.function)
@@ -122,18 +124,3 @@ class Criterion:
         for name, weights in self.function.named_buffers():
             vars(by_row)[name] = weights.to(device, precision).flatten()  # the copy shares its buffers with the user's
         return by_row
-
-
-def _against_rows(by_row: Any, outputs: Tensor, labels: Tensor, is_kept: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's loss and weight, for labels that have the shape of the outputs."""
-    labels = beside(labels.to(outputs.dtype), outputs).clamp(min=0)
-    losses = by_row(outputs, labels).reshape(len(outputs), -1)
-    return losses.sum(1).masked_fill(~is_kept, 0), is_kept * losses.shape[1]
-
-
-def _against_classes(by_row: Any, outputs: Tensor, classes: Tensor, is_kept: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's loss and weight, for class indices."""
-    is_kept = is_kept & (classes != by_row.ignore_index)
-    classes = classes.clamp(0, outputs.shape[1] - 1)  # any other label is an error, which the Scorer raises
-    weights = is_kept if by_row.weight is None else is_kept * by_row.weight[classes]
-    return by_row(outputs, classes).masked_fill(~is_kept, 0), weights

@@ -1,7 +1,10 @@
 """Finds each row's best classes. Among equal scores the lower class index ranks first, on every device.
 
-On the CPU `torch.topk` compares one score at a time, so float32 rows are sorted or narrowed down with NumPy instead.
+`torch.topk` orders ties differently for each k and device, and on the CPU it compares one score at a time. So rows are
+narrowed down by blocks and sorted: with NumPy for float32 on the CPU, and with torch for all others.
 """
+
+import math
 
 import numpy as np
 import torch
@@ -15,17 +18,18 @@ _CLASS_BITS = 20  # a key of the shortlist holds 11 bits of row, 32 of score and
 _KEY_ROWS = 1 << 11
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal  # a processor may take a smaller score for 0
 _LARGEST_BLOCK = 64
+_SMALLEST_BLOCK = 4
 
 
 def best_classes(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Return the k best `(values, classes)` of each row, in order. A row with NaN has NaN as its first value."""
     width = scores.shape[1]
     if not can_read(scores) or scores.dtype != torch.float32:
-        return _from_topk(scores, k)
+        return _by_stable_sort(scores, k)
     if width <= _SORTED_WIDTH:
         return _from_narrow_rows(scores.contiguous(), k)
     if width < 6 * k or width > 2**_CLASS_BITS:
-        return _from_topk(scores, k)
+        return _by_stable_sort(scores, k)
     parts = [_from_wide_rows(rows, k) for rows in scores.contiguous().split(_KEY_ROWS)]
     return parts[0] if len(parts) == 1 else (torch.cat([one[0] for one in parts]), torch.cat([one[1] for one in parts]))
 
@@ -35,36 +39,45 @@ def _from_narrow_rows(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     values = scores.gather(1, classes)
     if not is_sure.all():
         unsure = torch.from_numpy(np.flatnonzero(~is_sure))
-        values[unsure], classes[unsure] = _from_topk(scores[unsure], k)
+        values[unsure], classes[unsure] = _by_stable_sort(scores[unsure], k)
     return values, classes
 
 
 def _from_wide_rows(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     classes = _by_blocks(scores, k)
-    return _from_topk(scores, k) if classes is None else (scores.gather(1, classes), classes)
+    return _by_stable_sort(scores, k) if classes is None else (scores.gather(1, classes), classes)
 
 
-def _from_topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    # One more than asked for, to see a tie across the cut.
-    wide, classes = torch.topk(scores, min(k + 1, scores.shape[1]))
-    values, classes = wide[:, :k], classes[:, :k]
-    if not can_read(scores):
-        return values.contiguous(), _break_ties(scores, values)
-    equal = wide[:, 1:] == wide[:, :-1]
-    if equal.any():
-        tied = equal.any(1)
-        classes[tied] = _break_ties(scores[tied], values[tied])
-    return values.contiguous(), classes
+def _by_stable_sort(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Rank rows of any type on any device, in a fixed number of operator calls and without waiting for it."""
+    columns = _candidate_columns(scores, k)
+    candidates = scores if columns is None else scores.gather(1, columns)
+    best = _first_places(candidates, k)
+    return candidates.gather(1, best), best if columns is None else columns.gather(1, best)
 
 
-def _break_ties(scores: Tensor, values: Tensor) -> Tensor:
-    """Return the classes that hold `values`. `torch.topk` alone orders ties differently for each k and device."""
-    width, cut = scores.shape[1], values[:, -1:]
-    earliness = torch.arange(width, 0, -1, dtype=torch.int32, device=scores.device)
-    priority = torch.where(scores > cut, width + 1, (scores == cut) * earliness)
-    chosen = torch.topk(priority, values.shape[1]).indices.sort().values
-    order = (scores.gather(1, chosen) + 0.0).sort(descending=True, stable=True).indices  # + 0.0: -0.0 ties with 0.0
-    return chosen.gather(1, order)
+def _candidate_columns(scores: Tensor, k: int) -> Tensor | None:
+    """Return, in order, the columns of each row's k best blocks and of its end. None if that is most of the row."""
+    rows, width = scores.shape
+    size = math.isqrt(width // k)
+    if size < _SMALLEST_BLOCK:
+        return None
+    count = width // size
+    maxima = scores[:, : count * size].unflatten(1, (count, size)).amax(2)
+    blocks = _first_places(maxima, k).sort().values
+    in_blocks = torch.arange(size, device=scores.device).add(blocks[:, :, None], alpha=size).flatten(1)
+    at_the_end = torch.arange(count * size, width, device=scores.device).expand(rows, -1)
+    return torch.cat([in_blocks, at_the_end], 1)
+
+
+def _first_places(scores: Tensor, k: int) -> Tensor:
+    order = (scores + 0.0).sort(descending=True, stable=True).indices  # adding 0 makes -0.0 tie with 0.0
+    return order[:, :k].contiguous()
+
+
+def numbers_sorted(width: int, k: int) -> int:
+    """Return about how many numbers `best_classes` works on for each row, which sets the memory that it needs."""
+    return width if width // k < _SMALLEST_BLOCK**2 else math.isqrt(width * k)
 
 
 def _by_sorting(scores: Tensor, k: int) -> tuple[Tensor, NDArray[np.bool_]]:

@@ -29,7 +29,6 @@ class Rows:
         self.scoring = scoring
         self.rows = 0
         self.width = 0
-        self._waiting: list[Scores] = []  # on a device, until `to_cpu`
         self._kept = Column()  # for each row, whether it is in the other columns
         self._columns = {name: Column() for name in Scores._fields}
 
@@ -37,19 +36,15 @@ class Rows:
         check_size(self.rows + len(scores.target))
         self.rows += len(scores.target)
         self.width = common_width(self.width, width)
-        self._waiting.append(scores)
-        if scores.target.is_cpu:
-            self.to_cpu()
+        scores = scores.cpu()
+        kept = scores.target.numpy() != self.scoring.ignore_index
+        self._kept.append(kept)
+        rows = slice(None) if kept.all() else kept
+        for column, values in zip(self._columns.values(), scores, strict=True):
+            column.append(values.numpy()[rows])
 
     def to_cpu(self) -> None:
-        for waiting in self._waiting:
-            scores = waiting if waiting.target.is_cpu else waiting.cpu()
-            kept = scores.target.numpy() != self.scoring.ignore_index
-            self._kept.append(kept)
-            rows = slice(None) if kept.all() else kept
-            for column, values in zip(self._columns.values(), scores, strict=True):
-                column.append(values.numpy()[rows])
-        self._waiting = []
+        """Do nothing, since the rows are there already."""
 
     def merge(self, other: "Rows") -> None:
         """Add the rows of `other` after these."""

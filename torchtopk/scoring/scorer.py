@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from .inputs import Labels, as_two_classes, beside, has_float64, read_outputs
+from .ranking import numbers_sorted
 from .rows import Rows
-from .scores import score
+from .scores import Scores, score
 from .settings import Scoring, common_width
 from .sums import ClassSums, PlainSums
 
 _WAITING_SCORES = 1 << 21  # small batches wait in a buffer of this size, and are scored together
 _WAITING_ROWS = 4096
-_CHUNK_SCORES = 1 << 23  # a large batch is scored this many at a time, since scoring needs several copies
-_CPU_CHUNK_SCORES = 1 << 26  # where it needs few
+_SORTED_AT_A_TIME = 1 << 22  # numbers, each of which takes up to about 40 bytes meanwhile
+_CONVERTED_AT_A_TIME = 1 << 23  # scores that the CPU copies to float32
+_MOST_ON_DEVICE = 1 << 18  # scored rows, of about 100 bytes each. To fetch them is the only wait for a device.
 
 Kept = TypeVar("Kept", bound=Rows | ClassSums | PlainSums)
 
@@ -37,6 +39,8 @@ class Scorer(Generic[Kept]):
         # One block. Many small tensors would lie between the model's large ones, and keep the heap from being reused.
         self._waiting_targets = torch.empty(0, device="cpu")
         self._filled = 0
+        self._scored: list[Scores] = []  # on a device, and not yet in the totals
+        self._scored_rows = 0
 
     def update(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """Add a batch, without waiting for a device. Return it as it was read: a row and a class for each sample."""
@@ -52,6 +56,7 @@ class Scorer(Generic[Kept]):
     def totals(self) -> Kept:
         """Return the totals of every batch so far, on the CPU. More may be added afterwards."""
         self._flush()
+        self._hand_over()
         self._labels.check()
         self._totals.to_cpu()
         return self._totals
@@ -62,6 +67,8 @@ class Scorer(Generic[Kept]):
         self._width = width
         if self._form != (outputs.dtype, outputs.device, targets.device):
             self._flush()
+            if outputs.device != self._buffer.device:
+                self._hand_over()
             self._make_buffers(outputs, targets)
         if 2 * rows > self._buffer.shape[0]:
             self._flush()
@@ -103,8 +110,20 @@ class Scorer(Generic[Kept]):
         given_as, *_ = self._form
         depth = max(2, self._scoring.k[-1])  # AUROC needs both scores of two, and ties need the second best
         targets = beside(targets, outputs)
-        needs_no_copy = outputs.is_cpu and outputs.dtype == self._buffer.dtype and outputs.is_contiguous()
-        rows = max(1, (_CPU_CHUNK_SCORES if needs_no_copy else _CHUNK_SCORES) // self._width)
-        for start in range(0, outputs.shape[0], rows):
-            chunk = outputs[start : start + rows].to(self._buffer.dtype)
-            self._totals.add(score(chunk, targets[start : start + rows], depth, given_as), self._width)
+        precision = self._buffer.dtype
+        is_ready = outputs.dtype == precision and outputs.is_contiguous()
+        rows = max(1, _SORTED_AT_A_TIME // numbers_sorted(self._width, depth))
+        # A device ranks halves as they are. The CPU is far quicker on float32.
+        converts = not is_ready and (outputs.is_cpu or not outputs.is_floating_point())
+        if converts:
+            rows = min(rows, max(1, _CONVERTED_AT_A_TIME // self._width))
+        for chunk, labels in zip(outputs.split(rows), targets.split(rows), strict=True):
+            self._scored.append(score(chunk.to(precision) if converts else chunk, labels, depth, given_as, precision))
+            self._scored_rows += len(labels)
+            if outputs.is_cpu or self._scored_rows >= _MOST_ON_DEVICE:
+                self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self._scored:
+            scored, self._scored, self._scored_rows = self._scored, [], 0
+            self._totals.add(Scores.joined(scored), self._width)

@@ -14,7 +14,8 @@ from .inputs import can_read
 from .ranking import best_classes
 
 KINDS = ("logits", "log_probs", "probs")
-_CACHE_BLOCK = 1 << 19  # scores normalised at a time on the CPU
+_CACHE_BLOCK = 1 << 19
+_DEVICE_BLOCK = 3 << 24  # 192 MiB in float32
 _SUM_TOLERANCE = 0.01  # how far from 1 probabilities may sum; bfloat16 rounding alone gives 0.004
 _LOWEST_LOG_PROBABILITY = -100  # as in BCELoss, so that a saturated sigmoid or softmax has a finite loss
 
@@ -32,6 +33,10 @@ class Scores(NamedTuple):
 
     def take(self, rows: slice) -> "Scores":
         return Scores(*(column[rows] for column in self))
+
+    @staticmethod
+    def joined(parts: list["Scores"]) -> "Scores":
+        return parts[0] if len(parts) == 1 else Scores(*map(torch.cat, zip(*parts, strict=True)))
 
     def cpu(self) -> "Scores":
         return Scores(*(column.cpu() for column in self))
@@ -75,18 +80,20 @@ class Scores(NamedTuple):
         return (values - self.values[:, :1]).sub_(self.spread[:, None]).masked_fill_(values == -math.inf, -math.inf)
 
 
-def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scores:
-    """Reduce float32 or float64 outputs, which the model gave as `source`, to their Scores."""
+def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype, precision: torch.dtype) -> Scores:
+    """Reduce outputs, which the model gave as `source`, to their Scores in `precision`."""
     width = outputs.shape[1]
     values, classes = best_classes(outputs, min(k, width))
+    values = values.to(precision)
     best, spread = values[:, 0], _spread(outputs, values[:, :1], classes[:, :1])
     witness = best.isfinite()
     tolerance = 0.03 if source in (torch.float16, torch.bfloat16) else 1e-4
     not_log_probs = witness & ((best + spread).abs() > tolerance)
-    not_probs = witness & ((best <= 0) | (best > 1 + _SUM_TOLERANCE))
-    if not (can_read(outputs) and (not_probs == witness).all()):
+    if can_read(outputs) and torch.equal(witness & ((best <= 0) | (best > 1 + _SUM_TOLERANCE)), witness):
+        not_probs = witness  # each row's best output rules it out
+    else:
         not_probs = witness & ~are_probabilities(outputs)
-    true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0]
+    true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0].to(precision)
     classes = classes.int()
     if not (can_read(outputs) and witness.all() and values[:, -1].min() > -math.inf):
         classes.masked_fill_((values == -math.inf) | ~(best < math.inf)[:, None], -1)
@@ -94,17 +101,28 @@ def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype) -> Scor
 
 
 def _spread(outputs: Tensor, best: Tensor, best_class: Tensor) -> Tensor:
-    rows, width = outputs.shape
-    if width < 32:  # log_softmax does not vectorise rows this short
-        return (outputs - best).exp_().sum(1).log_()
-    step = max(2, _CACHE_BLOCK // width) if outputs.is_cpu else rows
-    scratch = outputs.new_empty(min(step, rows), width)
+    step = rows_at_a_time(outputs)
+    if not outputs.is_cpu or outputs.shape[1] < 32:  # log_softmax makes two copies of halves, and is slow on short rows
+        blocks = zip(outputs.split(step), best.split(step), strict=True)
+        return torch.cat([(block - highest).exp_().sum(1) for block, highest in blocks]).log_()
+    scratch = outputs.new_empty(min(step, len(outputs)), outputs.shape[1])
     blocks = zip(outputs.split(step), best_class.split(step), strict=True)
     found = [torch.log_softmax(block, 1, out=scratch[: len(block)]).gather(1, column) for block, column in blocks]
     return -torch.cat(found)[:, 0]
 
 
+def rows_at_a_time(outputs: Tensor) -> int:
+    """Return how many rows to copy at a time: few for the CPU's cache, and many to spare a device's calls."""
+    return max(2, (_CACHE_BLOCK if outputs.is_cpu else _DEVICE_BLOCK) // outputs.shape[1])
+
+
 def are_probabilities(outputs: Tensor) -> Tensor:
     """For each row, whether it is non-negative and sums to 1, masked classes aside."""
-    unmasked = outputs.nan_to_num(neginf=0.0)
-    return (unmasked.amin(1) >= 0) & ((unmasked.sum(1) - 1).abs() <= _SUM_TOLERANCE)
+    precision = torch.promote_types(outputs.dtype, torch.float32)
+    lowest, totals = [], []
+    for block in outputs.split(rows_at_a_time(outputs)):
+        unmasked = block.nan_to_num(neginf=0.0)
+        lowest.append(unmasked.amin(1))
+        totals.append(unmasked.sum(1, dtype=precision))
+        del unmasked  # before the next is made
+    return (torch.cat(lowest) >= 0) & ((torch.cat(totals) - 1).abs() <= _SUM_TOLERANCE)

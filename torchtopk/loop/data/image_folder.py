@@ -194,7 +194,10 @@ def _to_inputs(images: list[Tensor], table: Tensor, memory: BatchMemory) -> Tens
     lookups = _CPU_LOOKUPS if table.is_cpu else _DEVICE_LOOKUPS
     count = max(1, lookups // images[0].numel())
     for start in range(0, len(images), count):
-        pixels = torch.stack(images[start : start + count]).to(table.device, non_blocking=table.is_cuda).flatten(2)
+        some = images[start : start + count]
+        # From pinned memory, the copy to the device goes on while the host works.
+        stacked = torch.empty(len(some), *shape[1:], dtype=torch.uint8, device="cpu", pin_memory=table.is_cuda)
+        pixels = torch.stack(some, out=stacked).to(table.device, non_blocking=table.is_cuda).flatten(2)
         tables, into = table.expand(len(pixels), -1, -1), inputs[start : start + count].flatten(2)
         for part, into_part in zip(pixels.split(lookups, 2), into.split(lookups, 2), strict=True):
             if table.is_cpu:

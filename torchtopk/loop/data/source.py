@@ -115,6 +115,11 @@ def with_shortcuts(source: Source, cache: Cache | None, device: torch.device | N
     return source if cache is None else cache.over(source, device)
 
 
+def may_refill(source: Source) -> bool:
+    """Return whether the data may write its next batch into the memory of the last. torch's collation never does."""
+    return not (isinstance(source, Indexed) and source.is_stock)
+
+
 class Timing(NamedTuple):
     seconds: float
     loading_seconds: float

@@ -216,8 +216,15 @@ class Step:
     """Runs one batch: moves it, calls the forward in the right precision, and reads the outputs."""
 
     def __init__(
-        self, task: Task, device: torch.device | None, autocast: torch.dtype | None, info: DatasetInfo
+        self,
+        task: Task,
+        device: torch.device | None,
+        autocast: torch.dtype | None,
+        info: DatasetInfo,
+        may_be_refilled: bool = True,
     ) -> None:
+        """`may_be_refilled` says that the data may write its next batch into the memory of the last."""
+        self._may_be_refilled = may_be_refilled
         self.task = task
         self.model = task.model
         self.device = device
@@ -228,11 +235,11 @@ class Step:
         self._reader = OutputReader(task, None if info.classes is None else len(info.classes), self.precision)
 
     def with_model(self, model: nn.Module) -> "Step":
-        return Step(replace(self.task, model=model), self.device, self._autocast, self.info)
+        return Step(replace(self.task, model=model), self.device, self._autocast, self.info, self._may_be_refilled)
 
     def __call__(self, batch: Any) -> Scored:
         moved = self.task.move(batch, self.device)
-        copies = _copies_in_flight(batch, self.device)
+        copies = _copies_in_flight(batch, self.device) if self._may_be_refilled else None
         draws = DrawWatch(device=self.device) if self._calls_to_watch else None
         with self.precision():
             forwarded = _run_forward(self.task.forward, self.model, moved)
