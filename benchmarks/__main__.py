@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
-from . import command, features, leaks, own_metrics, passes, scoring
+from . import command, features, leaks, own_metrics, passes, scoring, text
 
 BENCHMARKS = {
     "arrays": passes.arrays,
     "other-datasets": passes.other_datasets,
     "images": passes.images,
     "fast": passes.fast,
+    "text": text.run,
     "scoring": scoring.run,
     "metrics": own_metrics.run,
     "command": command.run,

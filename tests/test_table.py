@@ -22,6 +22,7 @@ from torchvision.datasets import ImageFolder
 
 from torchtopk import Recipe, Restricted, Validator, next_token, per_position, predict, validate
 from torchtopk.lightning import Validate
+from torchtopk.loop.model import fast
 
 FEATURES = {
     "entry": ["validate", "validator", "predict", "lightning", "command"],
@@ -284,7 +285,9 @@ ROWS = [
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("row", ROWS)
-def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path):
+def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(fast, "_FEWEST_SAMPLES", 0)  # so that passes this short are sped up too
+    monkeypatch.setattr(fast, "_FEWEST_BATCHES", 0)
     on_cpu = Network({"next_token": "token", "per_position": "pixel"}.get(row.forward, "image"), row.kind)
     network, loader = copy.deepcopy(on_cpu), loader_for(row, photos)
     expected, best, steps = plain_loop(row, on_cpu, sample_of(loader, row.max_batches))
@@ -307,7 +310,7 @@ def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path):
             result = validate(model, loader, **options)
             passes = [result.metrics() | {"count": result.count}]
             may_read_model = row.criterion in ("whole", "auxiliary") or row.metrics == "object"
-            assert result.fast == (row.fast and not may_read_model)
+            assert result.fast == (row.fast and not may_read_model and row.forward != "next_token")  # it has no mask
         elif row.entry == "validator":
             validator = Validator(model, loader, cache=row.cache, **options, **mode)
             for step in steps:

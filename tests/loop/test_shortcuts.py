@@ -1,6 +1,5 @@
-"""Bulk reading, the cache and fast=True never change an answer."""
+"""Bulk reading and the cache never change an answer."""
 
-import copy
 from unittest import mock
 
 import numpy as np
@@ -9,11 +8,11 @@ import torch
 from support import SAMPLE, Pairs, noisy, same_samples
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
-from torchvision import datasets, models
+from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from torchtopk import Restricted, Validator, load_dataset, split, validate
+from torchtopk import Validator, load_dataset, split, validate
 from torchtopk.datasets import innermost
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
@@ -153,126 +152,3 @@ def test_the_cache_over_a_list_of_dicts_and_after_an_interrupted_pass(budget):
     assert all(same_samples(validator.run(), validate(nn.Identity(), batches)) for _ in range(2))
     with pytest.raises(ValueError, match="iterator"):
         Validator(nn.Identity(), iter(batches), every=1, cache=True)
-
-
-UNSUITED = {"hook", "view"}  # the modes of Awkward under which no copy gives the model's outputs
-
-
-class Awkward(nn.Module):
-    """Each mode defeats one part of fast=True."""
-
-    def __init__(self, mode):
-        super().__init__()
-        self.mode, self.conv, self.norm = mode, nn.Conv2d(3, 5, 3), nn.BatchNorm2d(5)
-        self.norm.running_mean.normal_()
-
-    def forward(self, x):
-        x = self.conv(x)
-        if self.mode == "branch" and x.sum() > 1e9:
-            return x
-        x = self.norm(x) + (x if self.mode == "reuse" else 0)
-        x = x.view(len(x), -1)[:, :5] if self.mode == "view" else x.mean((2, 3))
-        if self.mode == "masked":
-            return (x - x.mean(0)).index_fill(1, torch.tensor(4, device=x.device), -1e9)
-        return x - x.mean(0) if self.mode == "batch" else x
-
-
-@pytest.mark.parametrize("batch", [1, 6, 64])
-@pytest.mark.parametrize("mode", ["resnet", "plain", "branch", "reuse", "view", "batch", "masked", "hook"])
-def test_fast_gives_the_plain_answer_from_the_current_weights(device, mode, batch):
-    model = (models.resnet18(num_classes=5) if mode == "resnet" else Awkward(mode)).to(device)
-    if mode == "hook":
-        model.norm.register_forward_hook(lambda module, inputs, outputs: -outputs)
-    loader = DataLoader(Pairs(torch.randn(20, 3, 32, 32), torch.arange(20) % 4), batch)
-    for _ in range(2):
-        state = copy.deepcopy(model.state_dict())
-        result = validate(model, loader, fast=True)
-        assert same_samples(result, validate(model, loader), 1e-4 if device.type == "cpu" else 1e-2)
-        assert result.fast == (mode not in UNSUITED)
-        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_stride=True)
-        next(model.parameters()).data.neg_()
-
-
-class Calling(nn.Module):
-    """Has no hook, so it can be copied. Its copies add to the one list of batch sizes."""
-
-    def __init__(self, function=torch.clone):
-        super().__init__()
-        sizes = self.sizes = []
-        self.run = lambda inputs: sizes.append(len(inputs)) or function(inputs)
-
-    def forward(self, inputs):
-        return self.run(inputs)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [torch.squeeze, lambda x: x.squeeze().log_softmax(1), lambda x: x.view(205, 7), lambda x: x.cumsum(0),
-     lambda x: x / len(x), lambda x: x + x.roll(1, 0).relu() * 1e-9 + x.roll(1, 0) * (x.roll(1, 0) > 3.5),
-     lambda x: x * torch.arange(len(x))[:, None]],
-)  # fmt: skip
-def test_fast_with_a_model_that_is_particular_about_its_batch(function):
-    batches = [noisy(205, seed=seed) for seed in range(5)]  # 1,024 and one over
-    assert same_samples(validate(Calling(function), batches, fast=True), validate(Calling(function), batches), 1e-6)
-
-
-def test_fast_folds_batch_norm_and_says_that_it_was_used(monkeypatch):
-    calls, real = [], nn.BatchNorm2d.forward
-    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda self, x: calls.append(x) or real(self, x))
-    batches = [(torch.randn(4, 3, 8, 8), torch.arange(4))] * 9
-    for model in (Awkward("plain"), Restricted(Awkward("plain"), range(4))):
-        calls.clear()
-        assert validate(model, batches, fast=True).fast and len(calls) == 1  # the check against the plain forward
-    assert not validate(model, batches).fast
-
-
-def test_fast_regroups_batches_that_are_alike():
-    unlike = [[part.double() for part in noisy(5)], {"x": torch.eye(7), "y": range(7)}, noisy(3)]
-    model, batches = Calling(), [noisy(300), noisy(800), *unlike]
-    result = validate(model, batches, fast=True)
-    assert model.sizes[-5:] == [1024, 76, 5, 7, 3] and same_samples(result, validate(model, batches), 1e-6)
-
-
-def test_fast_with_data_that_refills_one_buffer():
-    batches, buffer = [noisy(100, seed=seed) for seed in range(12)], torch.empty(100, 7)
-    refilled = ((buffer.copy_(inputs), labels) for inputs, labels in batches)
-    assert same_samples(validate(Calling(), refilled, fast=True), validate(Calling(), batches))
-
-
-@pytest.mark.parametrize("is_broken", [False, True])
-@pytest.mark.parametrize("forward", [None, lambda model, batch: (model(batch[0]), batch[1])])
-def test_fast_checks_the_path_that_large_linear_layers_take(monkeypatch, forward, is_broken):
-    calls, real = [], nn.functional.conv2d
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(nn.functional, "conv2d", lambda *args: calls.append(1) or real(*args) * (1 + is_broken))
-    model, batches = nn.Linear(7, 7), [noisy(300, seed=seed) for seed in range(9)]
-    result = validate(model, batches, fast=True, forward=forward)
-    assert calls and result.fast != is_broken and same_samples(result, validate(model, batches), 1e-5)
-
-
-def test_fast_leaves_hooked_and_compiled_models_alone():
-    hooked, compiled, batches = Awkward("plain"), Awkward("plain"), [(torch.randn(4, 3, 8, 8), torch.arange(4))]
-    hooked.conv.register_forward_hook(lambda *_: None)
-    compiled.compile(backend="eager")
-    assert not any(validate(model, batches, fast=True).fast for model in (hooked, compiled))
-
-
-def test_fast_with_a_forward_that_reads_what_the_original_model_stored():
-    class Storing(Awkward):
-        def forward(self, inputs):
-            self.stored = super().forward(inputs)
-
-    def forward(model, batch):
-        model(batch[0])
-        return original.stored, batch[1]
-
-    original, batches = Storing("plain"), [(torch.randn(4, 3, 8, 8), torch.arange(4)) for _ in range(3)]
-    assert same_samples(*(validate(original, batches, forward=forward, fast=fast) for fast in (False, True)))
-
-
-@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_fast_is_used_in_the_precision_of_any_device(device, autocast):
-    model, data = models.resnet18(num_classes=5).to(device), Pairs(torch.randn(16, 3, 32, 32), torch.arange(16) % 5)
-    result = validate(model, data, fast=True, autocast=autocast)
-    assert result.fast and result.loss == pytest.approx(validate(model, data).loss, rel=0.05)

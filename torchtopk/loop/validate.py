@@ -1,6 +1,6 @@
 """The validation pass: `validate` as users call it, and `run_pass`, which every entry point runs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,9 +18,9 @@ from .data.source import Clock, check_data, may_refill, open_source, reading, wi
 from .distributed.collectives import Ranks
 from .distributed.shares import Share, merge_ranks, share_out, should_merge
 from .metric_feed import MetricFeed
-from .model.fast import speed_up
+from .model.fast import Verdicts, speed_up
 from .model.isolation import isolated
-from .model.task import PassPlan, Step, Task, task_of
+from .model.task import PassPlan, Step, Task, each_through, task_of
 from .model.wrappers import device_of, is_sharded
 from .options import Context, Distributed, Forward, Options, OutputKind
 from .totals import Totals, Trace, outcome_of, to_result
@@ -81,7 +81,8 @@ def validate(
             number. Accuracy, loss, intervals and `per_class()` still work.
         distributed: Whether to merge the results of several processes. "auto" does so when the loader is divided
             among them. See docs/distributed.md.
-        fast: Run an optimised copy of the model, if it gives the same outputs. See docs/performance.md.
+        fast: Run an optimised copy of the model, and texts without their padding, if that gives the same outputs. See
+            docs/performance.md.
         progress: True or False turns the progress bar on or off. By default it appears after a second, on a
             terminal or in a notebook.
     """
@@ -90,7 +91,12 @@ def validate(
 
 
 def run_pass(
-    task: Task, data: Any, options: Options, cache: Cache | None = None, finish: Callable[[Result], None] | None = None
+    task: Task,
+    data: Any,
+    options: Options,
+    cache: Cache | None = None,
+    verdicts: Verdicts | None = None,
+    finish: Callable[[Result], None] | None = None,
 ) -> Result:
     """Score the data once. `finish` gets the result while the weights that were scored are still in the model."""
     check_data(data)
@@ -108,9 +114,15 @@ def run_pass(
         trace = Trace(task, is_needed=options.samples or metrics.keeps_outputs)
         with reading(source, data, options, clock) as loaded:
             batches = trace.following(share.watching(loaded))  # both take notes, and change nothing
-            plan = _plan(step, batches, options, ranks)
-            for batch in plan.batches:
-                totals.add(plan.step(batch), trace.next_size())
+            if ranks is not None and is_sharded(task.model):
+                plan = ranks.in_lockstep(step, batches)
+            elif options.fast:
+                plan = speed_up(step, batches, source.length, verdicts or Verdicts())
+            else:
+                plan = PassPlan(each_through(step, batches))
+            for scored in plan.scored:
+                totals.add(scored, trace.next_size())
+                del scored  # or its outputs would take up memory throughout the next forward
 
         outcome = outcome_of(totals, trace, source, step, plan.is_fast)
         if ranks is not None:
@@ -146,9 +158,3 @@ def _own_share(task: Task, data: Any, options: Options, ranks: Ranks | None) -> 
 def _describe(dataset: Any, task: Task) -> DatasetInfo:
     info = describe(dataset)
     return info if task.uses_labels else DatasetInfo(info.classes, info.paths)
-
-
-def _plan(step: Step, batches: Iterator[Any], options: Options, ranks: Ranks | None) -> PassPlan:
-    if ranks is not None and is_sharded(step.model):
-        return ranks.in_lockstep(step, batches)
-    return speed_up(step, batches) if options.fast else PassPlan(step, batches)

@@ -20,6 +20,7 @@ from ..scoring.result import FOR_TWO_CLASSES, Result
 from .data.cache import Cache, cache_for
 from .data.source import check_data
 from .history import Monitor, Row, best_row, count_since_best, is_overfitting
+from .model.fast import Verdicts
 from .model.task import Task, task_of
 from .options import Context, Distributed, Forward, Options, OutputKind
 from .save_best import BestSaver
@@ -121,6 +122,7 @@ class Validator:
         self.monitor = self._monitor.measure
         self._may_advise_cache = cache == "auto" and not isinstance(data, Iterator) and rank() == 0
         self._cache = cache_for(cache, data)
+        self._verdicts = Verdicts()
         self._tracker = Tracker(self._task)
         ranks = ranks_for(self._task, data, self._options)
         self.says_remarks = ranks is None or rank() == 0
@@ -165,7 +167,8 @@ class Validator:
         """
         if step is None:
             step = len(self.history) if self.every is None else self.steps
-        return run_pass(self._task, self.data, self._options, self._cache, partial(self._record, operator.index(step)))
+        record = partial(self._record, operator.index(step))
+        return run_pass(self._task, self.data, self._options, self._cache, self._verdicts, record)
 
     def track(self, outputs: Any, targets: Any, loss: Any = None) -> None:
         """Add a training batch to the `train_` figures that the next pass records in `history`.

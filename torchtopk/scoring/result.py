@@ -82,7 +82,7 @@ class Result:
         criterion: The value of your `criterion`, or None if you gave none.
         rank: This process's rank, if the result covers only its share of the data. Otherwise None.
         label_sets: Whether the samples were scored against sets of labels. The loss is then NaN.
-        fast: Whether the optimised copy of `fast=True` did the work.
+        fast: Whether `fast=True` changed how the model was run. It is False if there was nothing to gain.
         paths: The files' paths, looked up by `samples.index`, if the dataset lists them. Those of an `ImageSet` are
             relative to its root.
         classes: The dataset's class names, if it lists one for each output. Tables, plots and files use them.

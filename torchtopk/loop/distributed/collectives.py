@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...processes import rank, world_size
 from ...torch_internals import default_store
 from ..batches import CPU, copy_batch, to_device
-from ..model.task import PassPlan, Scored, Step
+from ..model.task import PassPlan, Scored, Step, each_through
 
 
 def claim(name: str) -> None:
@@ -134,7 +134,7 @@ class Ranks:
                 batch = next(batches, None)
                 have_one = self.gather(batch is not None)
 
-        return PassPlan(collective_step, even_rounds())
+        return PassPlan(each_through(collective_step, even_rounds()))
 
     def _exchange(self, own: Any) -> list[Any]:
         values: list[Any] = [None] * world_size()

@@ -1,262 +1,237 @@
-"""`fast=True`: a quicker copy of the model, used only once it has agreed with the model on the first batch."""
+"""`fast=True`: chooses a quicker way to run the model, and uses it only once it has agreed with the model.
 
-import copy
+There are two ways, each with a quick copy of the model. On a CPU, samples are regrouped, which is tried on two of them.
+Otherwise the batches stay as they are, which is tried on a whole batch. Neither is tried where it could not pay.
+"""
+
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...torch_internals import has_forward_hooks, has_global_forward_hooks
-from ..batches import copy_batch, is_pair, leaves
-from .task import PassPlan, Scored, Step, Task
-from .wrappers import Restricted, is_compiled, is_sharded, unwrap
+from ..batches import copy_batch, leaves, samples_in
+from .quick_copy import MANY_ROWS, can_copy, can_fold, is_convolutional, noting_rows, quick_copy, slow_linear_layers
+from .regroup import WINDOW_BYTES, Call, Cut, Regrouper, StandIn, tables_in, unpadded
+from .task import PassPlan, Scored, Step, Task, each_through
+from .wrappers import unwrap
 
-_GROUP_NUMBERS = 1_250_000  # inputs that suit the CPU's cache: eight 224-pixel images
-_FEWEST_ROWS = 4
-_MOST_ROWS = 1024
-_MANY_ROWS = 256  # from which a linear layer is quicker as a convolution
+_FEWEST_SAMPLES = 20  # in a pass, to pay for trying to regroup
+_FEWEST_BATCHES = 4  # and for trying a whole batch
+_MUCH_PADDING = 0.2
+_TYPICAL_FROM = 100_000  # outputs
 
-RunBatch = Callable[[Any], Scored]
+Tables = list[Tensor | None]
 
 
-def speed_up(plain: Step, batches: Iterator[Any]) -> PassPlan:
-    """Return the quickest plan that gives the outputs of `plain`, which may be `plain` itself."""
-    model, task = plain.model, plain.task
-    if task.may_read_model or not _can_copy(model):
-        return PassPlan(plain, batches)
-    is_on_cpu = plain.device is None or plain.device.type == "cpu"
-    needs_its_batches = task.criterion.is_own or task.metrics or not task.scoring.is_ranked
-    head, rows = _read_ahead(batches, may_regroup=task.keeps_order and is_on_cpu and not needs_its_batches)
-    if not head:
-        return PassPlan(plain, batches)
+@dataclass
+class Verdicts:
+    """Which ways have agreed with a model. A Validator keeps them for as long as the model's structure stays."""
 
-    trial = _Trial(plain, head, plain.rounding())
-    for fold in (True, False) if _can_fold(model) else (False,):
-        for size in (rows, None) if rows else (None,):
+    structure: list[Any] = field(default_factory=list)
+    agreed: dict[tuple[str, bool], bool] = field(default_factory=dict)  # by the way, and whether the copy is folded
+
+    def renew(self, model: nn.Module) -> None:
+        structure: list[Any] = [(id(module), type(module)) for module in model.modules()]
+        structure += [(weight.dtype, weight.device) for weight in model.parameters()]
+        if structure != self.structure:
+            self.structure, self.agreed = structure, {}
+
+
+def speed_up(plain: Step, batches: Iterator[Any], length: int | None, verdicts: Verdicts) -> PassPlan:
+    """Return the quickest plan that gives the outputs of `plain`. `length` is the number of batches, if known."""
+    if plain.task.may_read_model or not can_copy(plain.model):
+        return PassPlan(each_through(plain, batches))
+    verdicts.renew(plain.model)
+    trial = _Trial(plain, batches, math.inf if length is None else length, verdicts)
+    return trial.regrouped() or trial.as_given() or trial.plan(plain)
+
+
+class _Trial:
+    """Tries each way on the first batches. Outputs that the pass can use are not computed again."""
+
+    def __init__(self, plain: Step, rest: Iterator[Any], length: float, verdicts: Verdicts) -> None:
+        self._done: deque[Scored] = deque()
+        self._head = deque(islice(rest, 1))  # batches that have been read, and are still to be run
+        self._rest = rest
+        self._length = length
+        self._plain = plain
+        self._model = unwrap(plain.model)
+        self._agreed = verdicts.agreed
+        self._is_convolutional = is_convolutional(self._model)
+        self._slow_layers = slow_linear_layers(self._model)
+
+    def regrouped(self) -> PassPlan | None:
+        is_on_cpu = self._plain.device is None or self._plain.device.type == "cpu"
+        if not (self._head and is_on_cpu and self._folds_left("regrouped")):
+            return None
+        stand_in = StandIn(self._plain)
+        noted = stand_in.note(self._plain.move(copy_batch(self._head[0])))
+        if noted is None or not self._gains_from_regrouping(noted.call):
+            return None
+        self._read_ahead(min(noted.call.window_rows, WINDOW_BYTES * noted.call.rows // max(1, noted.call.input_bytes)))
+        return self._first_to_agree("regrouped", partial(self._try_regrouped, stand_in, noted.call))
+
+    def as_given(self) -> PassPlan | None:
+        folds = self._folds_left("as given")
+        if not (self._head and folds):
+            return None
+        if self._agreed.get(("as given", folds[0])):  # the copy only reorders arithmetic, whatever the weights are
+            return self._first_to_agree("as given", self.plan)
+        gains = self._length >= _FEWEST_BATCHES and (self._is_convolutional or self._has_many_rows())
+        return self._first_to_agree("as given", self._try_as_given) if gains else None
+
+    def plan(self, step: Step) -> PassPlan:
+        """Return the plan that runs each remaining batch as it is."""
+        remaining = each_through(step, chain(_drained(self._head), self._rest))
+        return PassPlan(chain(_drained(self._done), remaining), is_fast=step is not self._plain)
+
+    def _folds_left(self, way: str) -> list[bool]:
+        folds = (True, False) if can_fold(self._model) else (False,)
+        return [fold for fold in folds if self._agreed.get((way, fold), True)]
+
+    def _first_to_agree(self, way: str, attempt: Callable[[Step], PassPlan | None]) -> PassPlan | None:
+        for fold in self._folds_left(way):
+            plan = None
             # Any model may resist copying, tracing or the new layout. The plain one is always right.
             with suppress(Exception), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                quick = _quick_copy(unwrap(model), fold)
-                plan = trial.regrouped(quick, size, batches) if size else trial.as_given(quick, batches)
-                if plan is not None:
-                    return plan
-    return PassPlan(plain, chain(head, batches))
+                plan = attempt(self._plain.with_model(quick_copy(self._model, fold)))
+            self._agreed[way, fold] = plan is not None and plan.is_fast
+            if plan is not None:
+                return plan
+        return None
 
-
-def _read_ahead(batches: Iterator[Any], may_regroup: bool) -> tuple[list[Any], int | None]:
-    """Return the first batches, enough for one group, and the size of a group."""
-    head: list[Any] = []
-    rows, samples = None, 0
-    for batch in batches:
-        if not head and may_regroup:
-            rows = _group_size(batch)
-        if rows is None or not _is_stackable(batch):
-            return [*head, batch], rows
-        samples += len(batch[0])
-        if samples >= rows:
-            return [*head, batch], rows
-        head.append(copy_batch(batch))  # the data may reuse its buffer
-    return head, rows
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """Tries a copy on the first batches, `head`. The outputs of a trial that succeeds are not computed again."""
-
-    plain: Step
-    head: list[Any]
-    tolerance: float
-
-    def as_given(self, quick: nn.Module, rest: Iterator[Any]) -> PassPlan:
-        """Compare the copy with the model on the first batch.
-
-        If they differ, use the model and try no other copy, which could agree by accident.
-        """
-        _speed_up_linear_layers(quick)
-        step = self.plain.with_model(quick)
-        got = copy_batch(_tensors_used(step(copy_batch(self.head[0])), step.task))
-        expected = self.plain(copy_batch(self.head[0]))
-        wanted = _tensors_used(expected, step.task)
-        agrees = 0 < len(got) == len(wanted) and all(map(self._agree, got, wanted))
-        return PassPlan(_reusing(step if agrees else self.plain), chain([expected], self.head[1:], rest), agrees)
-
-    def regrouped(self, quick: nn.Module, rows: int, rest: Iterator[Any]) -> PassPlan | None:
-        """Compare the copy, on a group of `rows` samples, with the model on the last few of them.
-
-        An output that depends on its place or its neighbours then differs. Return None if any does.
-        """
-        step = _never_alone(self.plain.with_model(quick))
-        group = next(_regroup(self.head, rows))
-        first_inputs, _ = self.head[0]
-        group_size = len(group[0])
-        count = min(max(2, len(first_inputs)), group_size // 2)
-        if count < 2:
-            return None
-        last = [column[-count:] for column in group]
-        expected = self.plain(copy_batch(last)).rows
-
-        # A NaN between two samples reaches their outputs if anything flows from one row to another.
-        inputs, labels = (column[[0, 0, 1]] for column in last)
-        inputs[1] = math.nan
-        around_nan = step([inputs, labels]).rows
-        if not self._agree(around_nan[[0, 2]], expected[:2]):
-            return None
-
-        _speed_up_linear_layers(quick)
-        scored = step(group)
-        if len(scored.rows) != group_size or not self._agree(scored.rows[-count:], expected):
-            return None
-        groups = _regroup(chain(self.head, rest), rows)
-        return PassPlan(_reusing(step), _with_first(scored, groups), True)
-
-    def _agree(self, got: Tensor, expected: Tensor) -> bool:
-        sizes = expected.abs().float()
-        typical = float(sizes[sizes < 1e4].median().nan_to_num())  # masks such as -1e9 aside
-        if got.shape != expected.shape:
+    def _gains_from_regrouping(self, call: Call) -> bool:
+        if call.rows * self._length < _FEWEST_SAMPLES:
             return False
-        return torch.allclose(got, expected, rtol=self.tolerance, atol=self.tolerance * typical)
+        copy_gains = self._is_convolutional or bool(self._slow_layers)
+        if call.per_token:
+            real = sum(call.lengths(_is_left_padded(call))) / (call.rows * call.width)
+            return copy_gains or real <= 1 - _MUCH_PADDING
+        has_floats = any(tensor.is_floating_point() for tensor in call.tensors)  # which can hold the trial's NaN
+        return has_floats and (copy_gains or not call.group_rows / 2 < call.rows < 2 * call.group_rows)
+
+    def _read_ahead(self, samples: int) -> None:
+        """Read batches until `head` has so many samples. No trial reads any, since it would hide the data's errors."""
+        missing = samples - samples_in(self._head[0])
+        while missing > 0:
+            if self._plain.may_be_refilled:
+                self._head[-1] = copy_batch(self._head[-1])
+            following = list(islice(self._rest, 1))
+            self._head += following
+            missing = missing - samples_in(*following) if following else 0
+
+    def _try_regrouped(self, stand_in: StandIn, example: Call, quick: Step) -> PassPlan | None:
+        """Compare two samples' outputs from the model with those that they get among others, in another place.
+
+        This is done on every pass. Whether padding or neighbours matter depends on the weights: under a head that
+        starts at zero, nothing does.
+        """
+        is_left = _is_left_padded(example)
+        lengths = example.lengths(is_left) if example.per_token else [1] * example.rows
+        shortest, *others = sorted(range(example.rows), key=lambda row: (lengths[row], -row))
+        rows = [shortest, others[0] if others else shortest]
+        pair = example.part(rows, example.width, is_left)
+        expected = copy_batch(tables_in(copy_batch(pair).through(self._plain)))  # it may reuse its buffers
+
+        padding, cut = example.width - lengths[shortest], None
+        if padding:
+            cut = self._cut_that_agrees(quick, pair, expected, padding, is_left)
+            if cut is None:
+                return None
+        elif not example.per_token and not self._keeps_rows_apart(quick, pair, expected):
+            return None
+
+        output_bytes = sum(table.nbytes for table in expected if table is not None) // (2 * example.width)
+        regrouper = Regrouper(quick, stand_in, example, output_bytes, cut)
+        scored = regrouper.run(map(copy_batch, list(self._head)))
+        first = next(scored)
+        got = _picked(tables_in(first.outputs.given), rows, cut, padding)
+        if not self._agree(got, _picked(expected, [0, 1], cut, padding)):
+            return None
+        self._done.append(first)
+        return PassPlan(chain(_drained(self._done), scored, regrouper.run(self._rest)), is_fast=True)
+
+    def _cut_that_agrees(self, quick: Step, pair: Call, expected: Tables, padding: int, is_left: bool) -> Cut | None:
+        """Run the shortest text with no padding at all. The outputs' shapes show which of their axes are positions."""
+        got = tables_in(pair.part([0, 0], pair.width - padding, is_left).through(quick))
+        cut = Cut(is_left, [_shorter_axis(*tables) for tables in zip(got, expected, strict=True)])
+        if any(cut.axes) and self._plain.task.reads_whole_outputs:  # it would get other outputs for the padding
+            return None
+        return cut if self._agree(got, _picked(expected, [0, 0], cut, padding)) else None
+
+    def _keeps_rows_apart(self, quick: Step, pair: Call, expected: Tables) -> bool:
+        """Put a NaN between two samples. It reaches their outputs if anything flows from one row to another."""
+        three = pair.part([0, 0, 1], 1, False)
+        for tensor in filter(Tensor.is_floating_point, three.tensors):
+            tensor[1] = math.nan
+        return self._agree(_picked(tables_in(three.through(quick)), [0, 2]), expected)
+
+    def _has_many_rows(self) -> bool:
+        """Run the first batch, and see whether the linear layers get enough rows for a copy to gain."""
+        if not self._slow_layers:
+            return False
+        with noting_rows(self._slow_layers) as rows:
+            self._done.append(self._plain(copy_batch(self._head.popleft())))
+        self._head.extend(() if self._head else islice(self._rest, 1))
+        return bool(self._head) and max(rows, default=0) >= MANY_ROWS
+
+    def _try_as_given(self, quick: Step) -> PassPlan | None:
+        """Compare the copy with the model on a batch. If they differ, try no other, which could agree by chance."""
+        task = self._plain.task
+        got = copy_batch(_tensors_used(quick(copy_batch(self._head[0])), task))
+        self._done.append(self._plain(copy_batch(self._head[0])))
+        self._head.popleft()
+        agrees = self._agree(got, _tensors_used(self._done[-1], task))
+        return self.plan(quick if agrees else self._plain)
+
+    def _agree(self, got: Tables, expected: Tables) -> bool:
+        pairs = [pair for pair in zip(got, expected, strict=False) if pair[1] is not None]
+        tolerance = self._plain.rounding()
+        return len(got) == len(expected) and bool(pairs) and all(_are_close(*pair, tolerance) for pair in pairs)
 
 
-def _tensors_used(scored: Scored, task: Task) -> list[Tensor]:
-    """Return the outputs that the figures come from. Metrics get all of them, and not the rows alone."""
-    used = scored.outputs.given if task.metrics else scored.rows
+def _are_close(got: Any, expected: Any, tolerance: float) -> bool:
+    if got is None or got.shape != expected.shape:
+        return False
+    some = expected.flatten()[:: expected.numel() // _TYPICAL_FROM + 1].abs().float()
+    typical = float(some[some < 1e4].median().nan_to_num())  # masks such as -1e9 aside
+    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * typical)
+
+
+def _tensors_used(scored: Scored, task: Task) -> Tables:
+    used = scored.outputs.given if task.reads_whole_outputs else scored.rows
     return [leaf for leaf in leaves(used) if isinstance(leaf, Tensor)]
 
 
-def _reusing(step: RunBatch) -> RunBatch:
-    """Let a batch that has been through the model already stand among the others."""
-    return lambda batch: batch if isinstance(batch, Scored) else step(batch)
+def _is_left_padded(call: Call) -> bool:
+    return bool(call.per_token) and not call.arguments["attention_mask"][:, 0].all()
 
 
-def _with_first(first: Scored, batches: Iterator[Any]) -> Iterator[Any]:
-    next(batches)
-    yield first
-    yield from batches
-
-
-def _never_alone(step: RunBatch) -> RunBatch:
-    """Double a last group of one sample, which would lose its batch dimension to a `squeeze()` in the model."""
-
-    def run(batch: Any) -> Scored:
-        if not (_is_stackable(batch) and len(batch[0]) == 1):
-            return step(batch)
-        doubled = step([torch.cat([column, column]) for column in batch])
-        return doubled._replace(rows=doubled.rows[:1], labels=doubled.labels[:1])
-
-    return run
-
-
-def _can_copy(model: nn.Module) -> bool:
-    """Whether calling a copy is calling the model. Hooks and patched methods would act on the original."""
-    if has_global_forward_hooks() or is_sharded(model):
-        return False
-    return not any(
-        has_forward_hooks(module)
-        or "forward" in vars(module)
-        or is_compiled(module)
-        or isinstance(module, nn.DataParallel | torch.jit.ScriptModule)
-        for module in model.modules()
-    )
-
-
-def _can_fold(model: nn.Module) -> bool:
-    return {nn.Conv2d, nn.BatchNorm2d} <= {type(module) for module in model.modules()}
-
-
-def _quick_copy(model: nn.Module, fold: bool) -> nn.Module:
-    """Copy the model, with its convolutions in channels-last layout and, with `fold`, its BatchNorms folded in."""
-    shared = {id(weight): weight for weight in model.parameters() if weight.ndim != 4}
-    quick = copy.deepcopy(model, shared)
-    if fold:
-        quick = _folded(quick)
-    for module in quick.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
-    return quick
-
-
-def _folded(model: nn.Module) -> nn.Module:
-    from torch.fx.experimental.optimization import fuse
-
-    if isinstance(model, Restricted):  # it looks at the values of its outputs, which tracing cannot follow
-        model.model = _folded(model.model)
-        return model
-    return fuse(model, inplace=True)
-
-
-def _speed_up_linear_layers(quick: nn.Module) -> None:
-    """Run linear layers through oneDNN, which uses AVX-512 on processors where MKL does not."""
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return
-    for module in quick.modules():
-        if type(module) is nn.Linear and module.weight.is_cpu:
-            vars(module)["forward"] = _LinearAsConvolution(module.weight, module.bias)
-
-
-class _LinearAsConvolution:
-    """A linear layer's forward. Its first call, which is checked against the model, settles how all are run."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight = weight
-        self._bias = bias
-        self._convolves: bool | None = None
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        rows = inputs.numel() // self._weight.shape[1]
-        if self._convolves is None:
-            self._convolves = rows >= _MANY_ROWS and inputs.dtype == torch.float32
-        if not self._convolves or not rows:
-            return nn.functional.linear(inputs, self._weight, self._bias)
-        pixels = inputs.reshape(1, rows, 1, -1).permute(0, 3, 1, 2)
-        outputs = nn.functional.conv2d(pixels, self._weight[:, :, None, None], self._bias)
-        return outputs.permute(0, 2, 3, 1).reshape(*inputs.shape[:-1], -1)
-
-
-def _is_stackable(batch: Any) -> bool:
-    if not is_pair(batch):
-        return False
-    are_tables = all(isinstance(column, Tensor) and column.ndim and column.layout == torch.strided for column in batch)
-    return are_tables and batch[0].shape[0] == batch[1].shape[0] and batch[0].shape[0] > 0
-
-
-def _group_size(batch: Any) -> int | None:
-    """Return how many such samples suit the CPU's cache, or None for a batch that is not to be regrouped."""
-    if not (_is_stackable(batch) and batch[0].is_floating_point() and batch[0].numel()):
+def _shorter_axis(table: Tensor | None, other: Tensor | None) -> int | None:
+    if table is None or other is None:
         return None
-    return max(_FEWEST_ROWS, min(_MOST_ROWS, _GROUP_NUMBERS // batch[0][0].numel()))
+    return next((axis for axis in range(1, table.ndim) if table.shape[axis] < other.shape[axis]), None)
 
 
-def _regroup(batches: Iterable[Any], rows: int) -> Iterator[Any]:
-    """Yield the same samples in the same order, `rows` at a time wherever neighbouring batches are alike."""
-    group: list[Tensor] = []
-    filled = 0
-    form = None
-    for batch in batches:
-        next_form = [(column.shape[1:], column.dtype) for column in batch] if _is_stackable(batch) else None
-        if filled and next_form != form:
-            yield [column[:filled] for column in group]
-            filled = 0
-        form = next_form
-        if form is None:
-            yield batch
-            continue
-        start, size = 0, batch[0].shape[0]
-        while start < size:
-            if not filled:
-                group = [column.new_empty(rows, *column.shape[1:]) for column in batch]
-            count = min(rows - filled, size - start)
-            for into, column in zip(group, batch, strict=True):
-                into[filled : filled + count] = column[start : start + count]
-            start += count
-            filled += count
-            if filled == rows:
-                yield group
-                filled = 0
-    if filled:
-        yield [column[:filled] for column in group]
+def _picked(tables: Tables, rows: list[int], cut: Cut | None = None, padding: int = 0) -> Tables:
+    """Return some rows of each table, without so much padding."""
+    is_left, axes = cut or (False, [None] * len(tables))
+    return [
+        None if table is None else unpadded(table, axis, padding, is_left)[rows]
+        for table, axis in zip(tables, axes, strict=True)
+    ]
+
+
+def _drained(items: deque[Any]) -> Iterator[Any]:
+    """Yield the items and let go of each, since a language model's outputs are large."""
+    while items:
+        yield items.popleft()

@@ -7,7 +7,7 @@ A `Task` is made once, and every entry point reads it. To add a kind of forward,
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -57,6 +57,11 @@ class Task:
     def may_read_model(self) -> bool:
         """Whether code of the user's runs after each forward, and so may read what the model has stored."""
         return self.criterion.may_read_model or any(metric.may_read_model for metric in self.metrics)
+
+    @property
+    def reads_whole_outputs(self) -> bool:
+        """Whether a figure may come from more of the outputs than the rows that are ranked."""
+        return bool(self.metrics) or self.criterion.is_own or not self.scoring.is_ranked
 
 
 def task_of(model: nn.Module, options: Options) -> Task:
@@ -205,11 +210,16 @@ class Scored(NamedTuple):
 
 
 class PassPlan(NamedTuple):
-    """The batches to run, and what to run each through."""
+    """Runs each batch as it is asked for."""
 
-    step: Callable[[Any], Scored]
-    batches: Iterator[Any]
+    scored: Iterator[Scored]
     is_fast: bool = False
+
+
+def each_through(step: Callable[[Any], Scored], batches: Iterable[Any]) -> Iterator[Scored]:
+    """Yield each batch once it has been run. `map` would take a StopIteration in the forward for the data's end."""
+    for batch in batches:
+        yield step(batch)
 
 
 class Step:
@@ -224,7 +234,7 @@ class Step:
         may_be_refilled: bool = True,
     ) -> None:
         """`may_be_refilled` says that the data may write its next batch into the memory of the last."""
-        self._may_be_refilled = may_be_refilled
+        self.may_be_refilled = may_be_refilled
         self.task = task
         self.model = task.model
         self.device = device
@@ -235,20 +245,31 @@ class Step:
         self._reader = OutputReader(task, None if info.classes is None else len(info.classes), self.precision)
 
     def with_model(self, model: nn.Module) -> "Step":
-        return Step(replace(self.task, model=model), self.device, self._autocast, self.info, self._may_be_refilled)
+        return Step(replace(self.task, model=model), self.device, self._autocast, self.info, self.may_be_refilled)
 
     def __call__(self, batch: Any) -> Scored:
-        moved = self.task.move(batch, self.device)
-        copies = _copies_in_flight(batch, self.device) if self._may_be_refilled else None
+        moved = self.move(batch)
+        copies = _copies_in_flight(batch, self.device) if self.may_be_refilled else None
+        scored = self.run(moved)
+        if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
+            copies.synchronize()
+        return scored
+
+    def move(self, batch: Any) -> Any:
+        return self.task.move(batch, self.device)
+
+    def run(self, moved: Any) -> Scored:
         draws = DrawWatch(device=self.device) if self._calls_to_watch else None
         with self.precision():
             forwarded = _run_forward(self.task.forward, self.model, moved)
         if draws is not None:
             self.is_random = draws.has_drawn()
             self._calls_to_watch = self._calls_to_watch - 1 if self.is_random else 0
-        if copies is not None:  # the data may refill its pinned buffer as soon as it is asked for the next batch
-            copies.synchronize()
-        scored = self._reader.read(forwarded.given, forwarded.targets, forwarded.layout)
+        return self.read(moved, forwarded.given, forwarded)
+
+    def read(self, moved: Any, given: Any, forwarded: Forwarded) -> Scored:
+        """Read the outputs that the model has `given` for a batch."""
+        scored = self._reader.read(given, forwarded.targets, forwarded.layout)
         may_check = self.info.checks and scored.layout.has_labels
         if may_check and _is_same_memory(scored.labels, label_of(moved)):  # else they may be renumbered
             self._check_classes(scored.rows)
