@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from . import command, features, leaks, own_metrics, passes, scoring, text
+from . import command, features, leaks, other_jobs, own_metrics, passes, scoring, text
 
 BENCHMARKS = {
     "arrays": passes.arrays,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "text": text.run,
     "scoring": scoring.run,
     "metrics": own_metrics.run,
+    "other-jobs": other_jobs.run,
     "command": command.run,
     "leaks": leaks.run,
     "features": features.run,

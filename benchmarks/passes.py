@@ -83,7 +83,11 @@ def fast(args):
     loader, ratios = jpeg_loader(args.images, 128, batch_size=64), []
     for name in NETWORKS:
         model = network(name, loader)
-        contenders = {"fast=True": once(model, loader, fast=True), "plain loop": partial(plain_loop, model, loader)}
+        contenders = {
+            "fast=True": once(model, loader, fast=True),
+            "Validator, from the second pass": from_the_second_pass(model, loader, fast=True),
+            "plain loop": partial(plain_loop, model, loader),
+        }
         ratios.append(race(f"128 JPEGs, {name}, batch 64", contenders, 1, tolerance=1e-3)["plain loop"])
     print(f"\ngeometric mean: {statistics.geometric_mean(ratios):.2f}x")
 

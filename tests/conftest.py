@@ -58,6 +58,13 @@ def gpu():
         yield gpu
 
 
+@pytest.fixture
+def short_passes_pay(monkeypatch):
+    """Makes fast=True try to speed up passes as short as those of the tests."""
+    for name in ("_FEWEST_SAMPLES", "_FEWEST_BATCHES", "_FEWEST_NUMBERS"):
+        monkeypatch.setattr(f"torchtopk.loop.model.fast.{name}", 0)
+
+
 @pytest.fixture(params=[one for one in ("fork", "spawn") if one in multiprocessing.get_all_start_methods()])
 def start_method(request):
     """Workers are forked on Linux, and spawned on macOS and Windows."""

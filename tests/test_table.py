@@ -22,7 +22,6 @@ from torchvision.datasets import ImageFolder
 
 from torchtopk import Recipe, Restricted, Validator, next_token, per_position, predict, validate
 from torchtopk.lightning import Validate
-from torchtopk.loop.model import fast
 
 FEATURES = {
     "entry": ["validate", "validator", "predict", "lightning", "command"],
@@ -285,9 +284,7 @@ ROWS = [
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("row", ROWS)
-def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(fast, "_FEWEST_SAMPLES", 0)  # so that passes this short are sped up too
-    monkeypatch.setattr(fast, "_FEWEST_BATCHES", 0)
+def test_the_figures_are_a_plain_loops(row, photos, command, tmp_path, short_passes_pay):
     on_cpu = Network({"next_token": "token", "per_position": "pixel"}.get(row.forward, "image"), row.kind)
     network, loader = copy.deepcopy(on_cpu), loader_for(row, photos)
     expected, best, steps = plain_loop(row, on_cpu, sample_of(loader, row.max_batches))

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from torchtopk import Validator
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_passes_pay")]
 
 COUNT, CLASSES = 45, 7
 X, Y = noisy(COUNT, CLASSES)

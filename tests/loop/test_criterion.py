@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 
 from torchtopk import Restricted, Validator, next_token, per_position, validate
 
+pytestmark = pytest.mark.usefixtures("short_passes_pay")
+
 X, Y = noisy(100)
 X, Y = X[Y.argsort()], Y.sort().values  # so that batches differ in their classes
 WEIGHT = torch.arange(1.0, 8) ** 2

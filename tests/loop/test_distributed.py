@@ -11,6 +11,8 @@ from torch import nn
 
 from torchtopk import Validator, validate
 
+pytestmark = pytest.mark.usefixtures("short_passes_pay")
+
 GROUPS = [(1, "gloo"), (2, "gloo"), (3, "gloo")]
 GROUPS += [pytest.param((n, "nccl"), marks=pytest.mark.hardware) for n in (1, 2) if torch.cuda.device_count() >= n]
 

@@ -20,6 +20,7 @@ from torchtopk.loop.model import fast, quick_copy, regroup
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
     monkeypatch.setattr(quick_copy, "_is_mkl_held_back", lambda: False)
+    monkeypatch.setattr(fast, "_FEWEST_NUMBERS", 0)  # the tests' images are tiny
 
 
 UNSUITED = {"hook", "view"}  # the modes of Awkward under which no copy gives the model's outputs
@@ -189,6 +190,8 @@ def test_nothing_is_tried_where_there_is_nothing_to_gain(copies, monkeypatch):
     monkeypatch.setattr(quick_copy, "_is_mkl_held_back", lambda: True)
     few_rows = [(torch.randn(8, 200), torch.arange(8))] * 9
     results.append(validate(nn.Linear(200, 200), few_rows, forward=own_forward, fast=True))
+    monkeypatch.setattr(fast, "_FEWEST_NUMBERS", 100_000)
+    results += [validate(Awkward("plain"), [images] * 9, forward=one, fast=True) for one in (None, own_forward)]
     assert not copies and not any(result.fast for result in results)
 
 

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from torchtopk import Validator, validate
 
+pytestmark = pytest.mark.usefixtures("short_passes_pay")
+
 BATCHES = [noisy(8, 4, seed) for seed in range(2)]
 SHARED_RNG = np.random.default_rng(0)
 

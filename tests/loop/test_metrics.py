@@ -32,6 +32,8 @@ import torchtopk
 from torchtopk import Question, Validator, next_token, per_position, validate
 from torchtopk.loop import metric_feed
 
+pytestmark = pytest.mark.usefixtures("short_passes_pay")
+
 X, Y = noisy(101)
 DATA = TensorDataset(X, Y)
 KAPPA = sklearn.cohen_kappa_score(Y, X.argmax(1))

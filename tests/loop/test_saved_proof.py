@@ -24,7 +24,10 @@ from torchvision.transforms import v2
 
 from torchtopk import Question, Restricted, Validator, load_model, validate
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*does not record its preprocessing")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*does not record its preprocessing"),
+    pytest.mark.usefixtures("short_passes_pay"),
+]
 
 CLASSES = ["ant", "bee", "cat", "dog"]
 NORMALISE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -44,7 +45,7 @@ class Metric:
         """Whether the states of several ranks' copies can be joined."""
         return _is_torchmetrics(self.source) or _is_torcheval(self.source)
 
-    @property
+    @cached_property
     def may_read_model(self) -> bool:
         """Whether code of the user's runs after each forward, and so may read what the model has stored."""
         parts = self.source.modules() if isinstance(self.source, nn.Module) else [self.source]

@@ -89,10 +89,11 @@ def score(outputs: Tensor, targets: Tensor, k: int, source: torch.dtype, precisi
     witness = best.isfinite()
     tolerance = 0.03 if source in (torch.float16, torch.bfloat16) else 1e-4
     not_log_probs = witness & ((best + spread).abs() > tolerance)
-    if can_read(outputs) and torch.equal(witness & ((best <= 0) | (best > 1 + _SUM_TOLERANCE)), witness):
-        not_probs = witness  # each row's best output rules it out
-    else:
+    not_probs = witness & ((best <= 0) | (best > 1 + _SUM_TOLERANCE))
+    if not can_read(outputs):
         not_probs = witness & ~are_probabilities(outputs)
+    elif (is_open := witness & ~not_probs).any():  # most rows of logits are ruled out by their best output alone
+        not_probs[is_open] = ~are_probabilities(outputs if is_open.all() else outputs[is_open])
     true = outputs.gather(1, targets.clamp(0, width - 1)[:, None])[:, 0].to(precision)
     classes = classes.int()
     if not (can_read(outputs) and witness.all() and values[:, -1].min() > -math.inf):

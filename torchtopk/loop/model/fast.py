@@ -25,6 +25,7 @@ from .wrappers import unwrap
 
 _FEWEST_SAMPLES = 20  # in a pass, to pay for trying to regroup
 _FEWEST_BATCHES = 4  # and for trying a whole batch
+_FEWEST_NUMBERS = 1 << 22  # in its inputs, to pay for the copy: 28 images of 224 pixels. Texts need fewer.
 _MUCH_PADDING = 0.2
 _TYPICAL_FROM = 100_000  # outputs
 
@@ -85,7 +86,9 @@ class _Trial:
             return None
         if self._agreed.get(("as given", folds[0])):  # the copy only reorders arithmetic, whatever the weights are
             return self._first_to_agree("as given", self.plan)
-        gains = self._length >= _FEWEST_BATCHES and (self._is_convolutional or self._has_many_rows())
+        if self._length < _FEWEST_BATCHES:
+            return None
+        gains = self._is_much_work() if self._is_convolutional else self._has_many_rows()
         return self._first_to_agree("as given", self._try_as_given) if gains else None
 
     def plan(self, step: Step) -> PassPlan:
@@ -117,7 +120,12 @@ class _Trial:
             real = sum(call.lengths(_is_left_padded(call))) / (call.rows * call.width)
             return copy_gains or real <= 1 - _MUCH_PADDING
         has_floats = any(tensor.is_floating_point() for tensor in call.tensors)  # which can hold the trial's NaN
-        return has_floats and (copy_gains or not call.group_rows / 2 < call.rows < 2 * call.group_rows)
+        is_ill_sized = not call.group_rows / 2 < call.rows < 2 * call.group_rows
+        return has_floats and self._is_much_work() and (copy_gains or is_ill_sized)
+
+    def _is_much_work(self) -> bool:
+        numbers = sum(leaf.numel() for leaf in leaves(self._head[0]) if isinstance(leaf, Tensor))
+        return not numbers or numbers * self._length >= _FEWEST_NUMBERS  # an object of the user's hides its size
 
     def _read_ahead(self, samples: int) -> None:
         """Read batches until `head` has so many samples. No trial reads any, since it would hide the data's errors."""

@@ -209,6 +209,12 @@ class Regrouper:
 
     def _outputs(self, calls: list[Call]) -> Iterator[Any]:
         """Run the calls' samples in groups, and yield each call's outputs in the form that the model gives."""
+        outputs, start = self._run_in_groups(calls), 0
+        for call in calls:
+            yield outputs.take(slice(start, start + call.rows), call.width)
+            start += call.rows
+
+    def _run_in_groups(self, calls: list[Call]) -> "_Outputs":
         is_left_padded = self.cut is not None and self.cut.is_left_padded
         whole = _joined(calls, is_left_padded)
         outputs = None
@@ -216,11 +222,9 @@ class Regrouper:
             given = whole.part(rows, width, is_left_padded).through(self.quick)
             outputs = outputs or _Outputs(given, whole, width, self.cut)
             outputs.put(given, rows, width)
+            del given  # before the next group's are made
         assert outputs is not None
-        start = 0
-        for call in calls:
-            yield outputs.take(slice(start, start + call.rows), call.width)
-            start += call.rows
+        return outputs
 
     def _groups(self, calls: list[Call], whole: Call) -> Iterator[tuple[Rows, int]]:
         """Yield each group's rows and width. No group is of one row, which a model's `squeeze()` would flatten."""
