@@ -1,6 +1,7 @@
 """Run by test_distributed.py on each rank. Stores what every scenario returned, or its error."""
 
 import copy
+import os
 import re
 import sys
 import time
@@ -388,3 +389,4 @@ if __name__ == "__main__":
     dist.barrier()
     time.sleep(0.1)  # a thread of gloo's that is still busy when Python ends aborts the process
     dist.destroy_process_group()
+    os._exit(0)

@@ -301,6 +301,53 @@ def test_a_model_that_reads_its_padding_keeps_it(embedded, how):
     assert both_ways(embedded, model, texts())[0].fast == (how == "masked")
 
 
+class Convolving(nn.Module):
+    """Its padding is zeros, which win the maximum only beside very short texts. It refuses fewer than `span` tokens."""
+
+    def __init__(self, span):
+        super().__init__()
+        self.words, self.filters = nn.Embedding(50, 8, padding_idx=1), nn.Conv1d(8, 3, span)
+
+    def forward(self, input_ids, attention_mask):
+        found = self.filters(self.words(input_ids).transpose(1, 2))
+        is_whole = attention_mask[:, None, self.filters.kernel_size[0] - 1 :] | (found.shape[2] == input_ids.shape[1])
+        return (found.relu() * is_whole).amax(2)
+
+
+def of_lengths(*batches):
+    masks = [(torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long() for lengths in batches]
+    tokens = [torch.randint(2, 50, mask.shape).masked_fill(mask == 0, 1) for mask in masks]
+    return [
+        {"input_ids": one, "attention_mask": mask, "labels": one[:, 0] % 3}
+        for one, mask in zip(tokens, masks, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("span", [1, 5])
+def test_later_texts_that_are_shorter_than_any_in_the_first_batch(embedded, span):
+    model = Convolving(span)
+    model.filters.bias.data.fill_(0.3)
+    both_ways(embedded, model, of_lengths(*[[60] + [30] * 31] * 32, [30] * 40 + [2] * 9))
+
+
+def test_later_batches_so_wide_that_the_model_counts_positions_in_another_way(embedded):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    limits = {"max_position_embeddings": 128, "original_max_position_embeddings": 32}
+    model = pretrained_style("phi3", rope_parameters=rope, intermediate_size=16, eos_token_id=0, **limits)
+    batches = of_lengths([30] + [9] * 15, [50] + [9] * 15, [20] + [9] * 15, [60] + [9] * 15)
+    batches = [batch | {"labels": batch["input_ids"]} for batch in batches]
+    assert both_ways(embedded, model, batches, forward=next_token)[0].fast
+
+
+def test_half_precision_does_not_hide_a_small_effect_of_the_padding(embedded):
+    class Slightly(Pooling):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask) * (1 + input_ids.shape[1] / 2000)
+
+    for model, is_cut in ((Slightly("masked"), False), (Pooling("masked"), True)):
+        assert validate(model, texts(), fast=True, autocast=torch.bfloat16).fast == is_cut
+
+
 def test_padding_is_tried_again_once_a_head_has_left_zero():
     model, loader = Pooling("mean"), texts()
     nn.init.zeros_(model.head.weight)

@@ -14,12 +14,13 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..batches import copy_batch, leaves, samples_in
+from .calls import Call, StandIn, Tables, agree, tables_in
+from .padding import find_cut, picked
 from .quick_copy import MANY_ROWS, can_copy, can_fold, is_convolutional, noting_rows, quick_copy, slow_linear_layers
-from .regroup import WINDOW_BYTES, Call, Cut, Regrouper, StandIn, tables_in, unpadded
+from .regroup import WINDOW_BYTES, Regrouper, group_rows, window_rows
 from .task import PassPlan, Scored, Step, Task, each_through
 from .wrappers import unwrap
 
@@ -27,9 +28,6 @@ _FEWEST_SAMPLES = 20  # in a pass, to pay for trying to regroup
 _FEWEST_BATCHES = 4  # and for trying a whole batch
 _FEWEST_NUMBERS = 1 << 22  # in its inputs, to pay for the copy: 28 images of 224 pixels. Texts need fewer.
 _MUCH_PADDING = 0.2
-_TYPICAL_FROM = 100_000  # outputs
-
-Tables = list[Tensor | None]
 
 
 @dataclass
@@ -77,7 +75,7 @@ class _Trial:
         noted = stand_in.note(self._plain.move(copy_batch(self._head[0])))
         if noted is None or not self._gains_from_regrouping(noted.call):
             return None
-        self._read_ahead(min(noted.call.window_rows, WINDOW_BYTES * noted.call.rows // max(1, noted.call.input_bytes)))
+        self._read_ahead(min(window_rows(noted.call), WINDOW_BYTES * noted.call.rows // max(1, noted.call.input_bytes)))
         return self._first_to_agree("regrouped", partial(self._try_regrouped, stand_in, noted.call))
 
     def as_given(self) -> PassPlan | None:
@@ -117,10 +115,10 @@ class _Trial:
             return False
         copy_gains = self._is_convolutional or bool(self._slow_layers)
         if call.per_token:
-            real = sum(call.lengths(_is_left_padded(call))) / (call.rows * call.width)
+            real = sum(call.lengths(call.is_left_padded)) / (call.rows * call.width)
             return copy_gains or real <= 1 - _MUCH_PADDING
         has_floats = any(tensor.is_floating_point() for tensor in call.tensors)  # which can hold the trial's NaN
-        is_ill_sized = not call.group_rows / 2 < call.rows < 2 * call.group_rows
+        is_ill_sized = not group_rows(call) / 2 < call.rows < 2 * group_rows(call)
         return has_floats and self._is_much_work() and (copy_gains or is_ill_sized)
 
     def _is_much_work(self) -> bool:
@@ -143,45 +141,35 @@ class _Trial:
         This is done on every pass. Whether padding or neighbours matter depends on the weights: under a head that
         starts at zero, nothing does.
         """
-        is_left = _is_left_padded(example)
-        lengths = example.lengths(is_left) if example.per_token else [1] * example.rows
+        lengths = example.lengths(example.is_left_padded) if example.per_token else [1] * example.rows
         shortest, *others = sorted(range(example.rows), key=lambda row: (lengths[row], -row))
-        rows = [shortest, others[0] if others else shortest]
-        pair = example.part(rows, example.width, is_left)
-        expected = copy_batch(tables_in(copy_batch(pair).through(self._plain)))  # it may reuse its buffers
+        padding = example.width - lengths[shortest]
+        cut = find_cut(quick.model, example) if padding else None
+        if padding and (cut is None or (any(cut.axes) and self._plain.task.reads_whole_outputs)):
+            return None  # the model reads the padding, or a metric may read the padding's outputs
 
-        padding, cut = example.width - lengths[shortest], None
-        if padding:
-            cut = self._cut_that_agrees(quick, pair, expected, padding, is_left)
-            if cut is None:
-                return None
-        elif not example.per_token and not self._keeps_rows_apart(quick, pair, expected):
+        rows = [shortest, others[0] if others else shortest]
+        pair = example.part(rows, example.width, False)
+        expected = copy_batch(_outputs_of(self._plain, copy_batch(pair)))  # the model may reuse its buffers
+        if not example.per_token and not self._keeps_rows_apart(quick, pair, expected):
             return None
 
         output_bytes = sum(table.nbytes for table in expected if table is not None) // (2 * example.width)
         regrouper = Regrouper(quick, stand_in, example, output_bytes, cut)
         scored = regrouper.run(map(copy_batch, list(self._head)))
         first = next(scored)
-        got = _picked(tables_in(first.outputs.given), rows, cut, padding)
-        if not self._agree(got, _picked(expected, [0, 1], cut, padding)):
+        got = picked(tables_in(first.outputs.given), rows, cut, padding)
+        if not self._agree(got, picked(expected, [0, 1], cut, padding)):
             return None
         self._done.append(first)
         return PassPlan(chain(_drained(self._done), scored, regrouper.run(self._rest)), is_fast=True)
-
-    def _cut_that_agrees(self, quick: Step, pair: Call, expected: Tables, padding: int, is_left: bool) -> Cut | None:
-        """Run the shortest text with no padding at all. The outputs' shapes show which of their axes are positions."""
-        got = tables_in(pair.part([0, 0], pair.width - padding, is_left).through(quick))
-        cut = Cut(is_left, [_shorter_axis(*tables) for tables in zip(got, expected, strict=True)])
-        if any(cut.axes) and self._plain.task.reads_whole_outputs:  # it would get other outputs for the padding
-            return None
-        return cut if self._agree(got, _picked(expected, [0, 0], cut, padding)) else None
 
     def _keeps_rows_apart(self, quick: Step, pair: Call, expected: Tables) -> bool:
         """Put a NaN between two samples. It reaches their outputs if anything flows from one row to another."""
         three = pair.part([0, 0, 1], 1, False)
         for tensor in filter(Tensor.is_floating_point, three.tensors):
             tensor[1] = math.nan
-        return self._agree(_picked(tables_in(three.through(quick)), [0, 2]), expected)
+        return self._agree(picked(_outputs_of(quick, three), [0, 2]), expected)
 
     def _has_many_rows(self) -> bool:
         """Run the first batch, and see whether the linear layers get enough rows for a copy to gain."""
@@ -202,41 +190,17 @@ class _Trial:
         return self.plan(quick if agrees else self._plain)
 
     def _agree(self, got: Tables, expected: Tables) -> bool:
-        pairs = [pair for pair in zip(got, expected, strict=False) if pair[1] is not None]
-        tolerance = self._plain.rounding()
-        return len(got) == len(expected) and bool(pairs) and all(_are_close(*pair, tolerance) for pair in pairs)
+        return agree(got, expected, self._plain.rounding())
 
 
-def _are_close(got: Any, expected: Any, tolerance: float) -> bool:
-    if got is None or got.shape != expected.shape:
-        return False
-    some = expected.flatten()[:: expected.numel() // _TYPICAL_FROM + 1].abs().float()
-    typical = float(some[some < 1e4].median().nan_to_num())  # masks such as -1e9 aside
-    return torch.allclose(got, expected, rtol=tolerance, atol=tolerance * typical)
+def _outputs_of(step: Step, call: Call) -> Tables:
+    with step.precision():
+        return tables_in(call.through(step.model))
 
 
 def _tensors_used(scored: Scored, task: Task) -> Tables:
     used = scored.outputs.given if task.reads_whole_outputs else scored.rows
     return [leaf for leaf in leaves(used) if isinstance(leaf, Tensor)]
-
-
-def _is_left_padded(call: Call) -> bool:
-    return bool(call.per_token) and not call.arguments["attention_mask"][:, 0].all()
-
-
-def _shorter_axis(table: Tensor | None, other: Tensor | None) -> int | None:
-    if table is None or other is None:
-        return None
-    return next((axis for axis in range(1, table.ndim) if table.shape[axis] < other.shape[axis]), None)
-
-
-def _picked(tables: Tables, rows: list[int], cut: Cut | None = None, padding: int = 0) -> Tables:
-    """Return some rows of each table, without so much padding."""
-    is_left, axes = cut or (False, [None] * len(tables))
-    return [
-        None if table is None else unpadded(table, axis, padding, is_left)[rows]
-        for table, axis in zip(tables, axes, strict=True)
-    ]
 
 
 def _drained(items: deque[Any]) -> Iterator[Any]:

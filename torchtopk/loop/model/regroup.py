@@ -5,164 +5,50 @@ groups: of a size that fits the processor's cache or, for texts, of like length 
 comes after the model sees the batches as they were loaded.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...loader_kinds import is_instance
-from ..batches import copy_batch, leaves, map_leaves
-from .task import Forwarded, Scored, Step
+from ..batches import copy_batch, map_leaves
+from .calls import Call, Noted, Rows, StandIn, count_rows, tables_in, unpadded
+from .padding import Cut, find_cut
+from .task import Scored, Step
 
 _GROUP_NUMBERS = 1_250_000  # inputs that suit the CPU's cache: eight 224-pixel images
 _FEWEST_ROWS = 4
 _MOST_ROWS = 1024  # in a group, and in a window of texts
 _GROUP_TOKENS = 2048
-_FEWEST_TOKENS = 256  # from which a group ends where its texts have become much shorter
+_ENOUGH_TOKENS = 256  # from which a group ends where its texts have become much shorter
 _MUCH_SHORTER = 0.9
 WINDOW_BYTES = 64 << 20  # of inputs and outputs. A window always holds at least one batch.
-_PER_TOKEN = ("attention_mask", "input_ids", "inputs_embeds", "token_type_ids", "position_ids")
-
-Arguments = dict[int | str, Any]  # of a call of the model, by place or by name
-Rows = slice | list[int]
 
 
-@dataclass(frozen=True)
-class Call:
-    """The arguments that the model is to get for some samples."""
-
-    arguments: Arguments
-    rows: int
-    per_token: tuple[str, ...]  # the arguments that have an entry for each token, if these are padded texts
-
-    @staticmethod
-    def of(arguments: Arguments) -> "Call | None":
-        """Return None unless each argument is a flag, or a tensor with a row for each sample."""
-        sizes = {_rows_of(value) for value in arguments.values() if not isinstance(value, bool | None)}
-        if len(sizes) != 1 or 0 in sizes:
-            return None
-        mask = arguments.get("attention_mask")
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
-            return Call(arguments, sizes.pop(), ())
-        names = tuple(name for name in _PER_TOKEN if getattr(arguments.get(name), "shape", ())[:2] == mask.shape)
-        return Call(arguments, sizes.pop(), names if len(names) > 1 else ())
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [value for value in self.arguments.values() if isinstance(value, Tensor)]
-
-    @property
-    def width(self) -> int:
-        """The padded length of the texts, or 1 for other samples."""
-        return self.arguments["attention_mask"].shape[1] if self.per_token else 1
-
-    @property
-    def form(self) -> Arguments:
-        """A value that is equal for calls whose samples can be stacked, once their texts are of one length."""
-        return {
-            key: (value.dtype, value.shape[1 + (key in self.per_token) :]) if isinstance(value, Tensor) else value
-            for key, value in self.arguments.items()
-        }
-
-    @property
-    def group_rows(self) -> int:
-        """How many such samples suit the CPU's cache."""
-        numbers = sum(tensor.numel() for tensor in self.tensors) // self.rows
-        return max(_FEWEST_ROWS, min(_MOST_ROWS, _GROUP_NUMBERS // max(1, numbers)))
-
-    @property
-    def window_rows(self) -> int:
-        """How many such samples are gathered before any is run."""
-        return _MOST_ROWS if self.per_token else self.group_rows
-
-    @property
-    def input_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
-
-    def lengths(self, is_left_padded: bool) -> list[int]:
-        """Return each text's length, without the padding on that side. One that is all padding keeps its width."""
-        is_real = self.arguments["attention_mask"] != 0
-        padding = (is_real if is_left_padded else is_real.flip(1)).byte().argmax(1)
-        return (self.width - padding).tolist()  # type: ignore[no-any-return]
-
-    def part(self, rows: Rows, width: int, is_left_padded: bool) -> "Call":
-        """Return the call for some of the samples, with their texts cut to `width`."""
-        arguments = dict(self.arguments)
-        for key, value in self.arguments.items():
-            if isinstance(value, Tensor):
-                axis = 1 if key in self.per_token else None
-                arguments[key] = unpadded(value, axis, self.width - width, is_left_padded)[rows]
-        return Call(arguments, count_rows(rows, self.rows), self.per_token)
-
-    def through(self, step: Step) -> Any:
-        """Call the step's model, and return its outputs."""
-        by_place = [value for key, value in self.arguments.items() if isinstance(key, int)]
-        by_name = {key: value for key, value in self.arguments.items() if isinstance(key, str)}
-        with step.precision():
-            return step.model(*by_place, **by_name)
+def group_rows(call: Call) -> int:
+    """Return how many such samples suit the CPU's cache."""
+    numbers = sum(tensor.numel() for tensor in call.tensors) // call.rows
+    return max(_FEWEST_ROWS, min(_MOST_ROWS, _GROUP_NUMBERS // max(1, numbers)))
 
 
-def _rows_of(value: Any) -> int:
-    is_table = isinstance(value, Tensor) and value.ndim and value.layout == torch.strided and not value.is_nested
-    return value.shape[0] if is_table else 0
+def window_rows(call: Call) -> int:
+    """Return how many such samples are gathered before any is run."""
+    return _MOST_ROWS if call.per_token else group_rows(call)
 
 
-def count_rows(rows: Rows, total: int) -> int:
-    return len(range(total)[rows] if isinstance(rows, slice) else rows)
-
-
-def unpadded(tensor: Tensor, axis: int | None, padding: int, is_left_padded: bool) -> Tensor:
-    """Return a view without `padding` positions along the axis. A tensor with no such axis stays whole."""
-    return tensor if axis is None else tensor.narrow(axis, padding * is_left_padded, tensor.shape[axis] - padding)
-
-
-class Noted(NamedTuple):
-    """A batch whose forward has run, but for the model."""
-
-    moved: Any
-    forwarded: Forwarded
-    call: Call
-
-
-class StandIn(nn.Module):
-    """Takes the model's place in a forward. As with any wrapper that passes all on, the forward looks at `module`."""
-
-    def __init__(self, step: Step) -> None:
-        super().__init__()
-        self.module = step.model
-        self._forward = step.task.forward
-
-    def forward(self, *args: Any, **kwargs: Any) -> Call | None:
-        return Call.of(dict([*enumerate(args), *kwargs.items()]))
-
-    def note(self, moved: Any) -> Noted | None:
-        """Return how the forward calls the model on a batch, or None if that call cannot wait or be taken apart."""
-        try:
-            forwarded = self._forward(self, moved)
-        except Exception:  # a forward of the user's needs the outputs. Any other error will come again.
-            return None
-        # Only the package's own forwards are known to do nothing around the call.
-        is_noted = isinstance(forwarded, Forwarded) and isinstance(forwarded.given, Call)
-        return Noted(moved, forwarded, forwarded.given) if is_noted else None
-
-
-class Cut(NamedTuple):
-    """How texts lose their padding."""
-
-    is_left_padded: bool
-    axes: Sequence[int | None]  # of the positions, in each of the outputs' leaves
-
-
-@dataclass(frozen=True)
+@dataclass
 class Regrouper:
     quick: Step
     stand_in: StandIn
     example: Call  # the first batch's
     output_bytes: int  # for each token of a text, or for each other sample
-    cut: Cut | None
+    cut: Cut | None  # found on the example
+
+    def __post_init__(self) -> None:
+        self._widest_cut = self.example.width
+        self._may_widen = True
 
     def run(self, batches: Iterable[Any]) -> Iterator[Scored]:
         """Yield each batch once it has been through the model."""
@@ -201,7 +87,7 @@ class Regrouper:
         return call.input_bytes + call.rows * call.width * self.output_bytes
 
     def _is_full(self, rows: int, size: int, first: Call) -> bool:
-        return rows >= first.window_rows or size >= WINDOW_BYTES
+        return rows >= window_rows(first) or size >= WINDOW_BYTES
 
     def _scored(self, window: list[Noted]) -> Iterator[Scored]:
         for noted, given in zip(window, self._outputs([noted.call for noted in window]), strict=True):
@@ -219,7 +105,8 @@ class Regrouper:
         whole = _joined(calls, is_left_padded)
         outputs = None
         for rows, width in self._groups(calls, whole):
-            given = whole.part(rows, width, is_left_padded).through(self.quick)
+            with self.quick.precision():
+                given = whole.part(rows, width, is_left_padded).through(self.quick.model)
             outputs = outputs or _Outputs(given, whole, width, self.cut)
             outputs.put(given, rows, width)
             del given  # before the next group's are made
@@ -230,17 +117,32 @@ class Regrouper:
         """Yield each group's rows and width. No group is of one row, which a model's `squeeze()` would flatten."""
         if whole.per_token:
             widths = [call.width for call in calls for _ in range(call.rows)]
-            lengths = (
-                widths if self.cut is None else [n for call in calls for n in call.lengths(self.cut.is_left_padded)]
-            )
+            lengths = widths if self.cut is None else self._cut_lengths(calls, self.cut)
             for rows in _of_like_length(lengths, widths):
                 yield rows * 2 if len(rows) == 1 else rows, lengths[rows[0]]
         elif whole.rows == 1:
             yield [0, 0], 1
         else:
-            count = max(1, round(whole.rows / whole.group_rows))
+            count = max(1, round(whole.rows / group_rows(whole)))
             ends = [whole.rows * number // count for number in range(count + 1)]
             yield from ((slice(start, end), 1) for start, end in pairwise(ends))
+
+    def _cut_lengths(self, calls: list[Call], cut: Cut) -> list[int]:
+        """Return the length to which each text may be cut.
+
+        A batch that is wider than any before it is tried first. Some models count positions otherwise in it.
+        """
+        lengths = [call.lengths(cut.is_left_padded) for call in calls]
+        padded = [call for call, own in zip(calls, lengths, strict=True) if min(own) < call.width]
+        untried = [call for call in padded if call.width > self._widest_cut]
+        if untried and self._may_widen:
+            widest = max(untried, key=lambda call: call.width)
+            self._may_widen = find_cut(self.quick.model, widest) == cut
+            self._widest_cut = widest.width if self._may_widen else self._widest_cut
+        allowed: list[int] = []
+        for call, own in zip(calls, lengths, strict=True):
+            allowed += own if call.width <= self._widest_cut else [call.width] * call.rows
+        return allowed
 
 
 def _of_like_length(lengths: list[int], widths: list[int]) -> Iterator[list[int]]:
@@ -250,7 +152,7 @@ def _of_like_length(lengths: list[int], widths: list[int]) -> Iterator[list[int]
     for place, row in enumerate(order[1:], 1):
         width = lengths[group[0]]
         tokens = len(group) * width
-        is_enough = tokens >= _GROUP_TOKENS or (tokens >= _FEWEST_TOKENS and lengths[row] < _MUCH_SHORTER * width)
+        is_enough = tokens >= _GROUP_TOKENS or (tokens >= _ENOUGH_TOKENS and lengths[row] < _MUCH_SHORTER * width)
         leaves_none_alone = len(group) > 1 and len(order) - place > 1
         if widths[row] < width or (is_enough and leaves_none_alone):
             yield group
@@ -317,11 +219,3 @@ class _Outputs:
             for table, axis in zip(self._tables, self._axes, strict=True)
         )
         return map_leaves(lambda _: next(parts), self._form)
-
-
-def tables_in(given: Any) -> list[Tensor | None]:
-    """Return the leaves of a model's outputs, with None for a cache of keys and values, which nothing here reads."""
-    found = [None if is_instance(leaf, "transformers.cache_utils", "Cache") else leaf for leaf in leaves(given)]
-    if not all(leaf is None or _rows_of(leaf) for leaf in found):
-        raise TypeError("the model's outputs hold more than a row for each sample; pass fast=False")
-    return found

@@ -27,7 +27,7 @@ from ..options import Context, Forward, Options
 from .randomness import DrawWatch
 from .wrappers import Restricted, parameters_of, receiver_of, takes_only_any, unwrap
 
-_ROUNDING = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+ROUNDING = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 _TF32_ROUNDING = 1e-2
 _INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x", "data", "features")
 
@@ -290,7 +290,7 @@ class Step:
         with self.precision():
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 dtypes.add(torch.get_autocast_dtype(kind))
-        rounding = max(allowed for dtype, allowed in _ROUNDING.items() if dtype in dtypes)
+        rounding = max(allowed for dtype, allowed in ROUNDING.items() if dtype in dtypes)
         return max(rounding, _TF32_ROUNDING) if kind == "cuda" else rounding  # cuDNN convolves in TF32 by default
 
     def _check_classes(self, rows: Tensor) -> None:
