@@ -121,7 +121,8 @@ def analysis(scale, folder):
     tally, count = torchtopk.Tally(), 50_000 * scale
     for _ in range(count // 1000):
         tally.update(torch.randn(1000, 1000) + 3 * torch.eye(1000), torch.arange(1000))
-    result, images = tally.result(), torch.rand(1, 3, 224, 224).expand(count, -1, -1, -1)
+    photo = nn.functional.interpolate(torch.rand(1, 3, 24, 24), 224, mode="bilinear")
+    result, images = tally.result(), photo.expand(count, -1, -1, -1)
     show(
         f"per_class, confusions, calibration, {count:,} x 1,000",
         lambda: (result.per_class(), result.confusions(), result.calibration()),

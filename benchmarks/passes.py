@@ -22,6 +22,7 @@ def once(model, loader, **options):
 
 def from_the_second_pass(model, loader, **options):
     validator = torchtopk.Validator(model, loader, progress=False, **options)
+    validator.says_remarks = False  # on the random weights
     validator.run()
     return lambda: figures(validator.run())
 
