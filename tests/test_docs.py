@@ -1,8 +1,10 @@
 """The manual's examples run, among the names and files that they take for granted."""
 
+import io
 import re
 import shlex
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -147,7 +149,12 @@ def test_the_folds_and_the_quick_passes_give_the_figures_of_other_oracles(clone)
 
 def run_recipe(title, names):
     section = next(part for part in PAGES["recipes.md"].split("\n## ") if part.startswith(title))
-    exec(blocks(section, "python")[0], names := names | {"torch": torch, "torchtopk": torchtopk})
+    _, code, shown = BLOCK.findall(section)[0]
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(code, names := names | {"torch": torch, "torchtopk": torchtopk})
+    if shown:
+        lines = len(shown.splitlines())
+        assert_prints("\n".join(printed.getvalue().splitlines()[-lines:]), shown)  # after any progress bar
     return names
 
 
@@ -233,9 +240,10 @@ def test_the_examples_print_what_they_show(request, clone, capsys, needs_downloa
             assert_prints(capsys.readouterr().out, shown)
 
 
-def test_accelerate(names, capsys):
-    run_recipe("Accelerate", names)
-    assert str(torchtopk.validate(names["model"], names["val_loader"])) in capsys.readouterr().out
+def test_accelerate(names):
+    after = run_recipe("Accelerate", names)
+    prepared = torchtopk.validate(after["prepared_model"], after["prepared_loader"])
+    assert prepared == torchtopk.validate(names["model"], names["val_loader"])
 
 
 def test_ema_mixed_precision_and_tensorboard(names, tmp_path):

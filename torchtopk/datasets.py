@@ -3,6 +3,7 @@
 import bisect
 import copy
 import hashlib
+import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -70,12 +71,12 @@ class DescribedDataset(Dataset[Any]):
         return None
 
     def image_list(self) -> ImageList | None:
-        """None where an item may be anything but `transform(image)` and its label."""
+        """Return how to read the images, or None if an item may be anything but `transform(image)` and its label."""
         return None
 
 
 def describe(dataset: Any) -> DatasetInfo:
-    """For a dataset, or the DataLoader over one. Nothing is loaded."""
+    """Return the facts about a dataset, or about that of a DataLoader. Nothing is loaded."""
     if isinstance(dataset, DataLoader):
         return describe(dataset.dataset)
     if isinstance(dataset, Subset):
@@ -175,7 +176,7 @@ class _RelativePaths(Sequence[str]):
 
 
 def joined(infos: Sequence[DatasetInfo], sizes: Sequence[int]) -> DatasetInfo:
-    """For datasets that follow one another. Their relative paths could clash, so there are none."""
+    """Join the facts about datasets that follow one another. Their relative paths could clash, so there are none."""
     class_lists = {tuple(map(str, info.classes)) if info.classes is not None else None for info in infos}
     label_sets: list[Sequence[int] | None] = []
     if any(info.label_sets for info in infos):
@@ -204,7 +205,7 @@ def sizes_of_parts(dataset: ConcatDataset[Any]) -> list[int]:
 
 
 def innermost(dataset: Any) -> tuple[Any, list[Any] | None]:
-    """The dataset inside any Subsets, and each item's place in it. The places are None if there is no Subset."""
+    """Return the dataset inside any Subsets, and each item's place in it, which is None if there is no Subset."""
     places = None
     while isinstance(dataset, Subset):
         indices: Any = dataset.indices
@@ -215,7 +216,7 @@ def innermost(dataset: Any) -> tuple[Any, list[Any] | None]:
 
 
 def locate(dataset: Any, index: int) -> tuple[Any, int]:
-    """The dataset that really holds item `index`, and the item's place in it."""
+    """Return the dataset that really holds item `index`, and the item's place in it."""
     if isinstance(dataset, DataLoader):
         return locate(dataset.dataset, index)
     if isinstance(dataset, Subset):
@@ -228,7 +229,7 @@ def locate(dataset: Any, index: int) -> tuple[Any, int]:
 
 
 def parts_of(dataset: Any) -> list[Any]:
-    """The datasets inside any Subsets and ConcatDatasets."""
+    """Return the datasets inside any Subsets and ConcatDatasets."""
     parts: list[Any] = []
     map_parts(parts.append, dataset)
     return parts
@@ -245,7 +246,7 @@ def names_as_text(classes: Sequence[Any]) -> list[str]:
 
 
 def map_parts(change: Callable[[Any], Any], dataset: Any) -> Any:
-    """The same Subsets and ConcatDatasets around `change(part)` for each part. `dataset` itself is not changed."""
+    """Copy the Subsets and ConcatDatasets, with `change(part)` in place of each part. `dataset` is not changed."""
     if isinstance(dataset, Subset):
         subset = copy.copy(dataset)
         subset.dataset = map_parts(change, dataset.dataset)
@@ -260,7 +261,7 @@ def map_parts(change: Callable[[Any], Any], dataset: Any) -> Any:
 def listed_labels(
     dataset: Any, otherwise: Callable[[Any], NDArray[Any] | None] = lambda part: None
 ) -> NDArray[Any] | None:
-    """Each item's label, from the dataset's own list. `otherwise(part)` serves for a part that has no list."""
+    """Return each item's label, from the dataset's own list. `otherwise(part)` serves for a part that has no list."""
     # By exact type, since a subclass may change the labels.
     if type(dataset) is Subset:
         root_labels = listed_labels(dataset.dataset, otherwise)
@@ -292,9 +293,16 @@ def _as_array(values: Any) -> NDArray[Any]:
 
 
 def label_of(sample: Any) -> Any:
-    """The label in `(input, label, ...)` or in a dict, for one sample or a batch. None if there is none."""
+    """Return the label in `(input, label, ...)` or in a dict, for one sample or a batch, or None if there is none."""
     if isinstance(sample, list | tuple):
         return sample[1] if len(sample) > 1 else None
     if isinstance(sample, Mapping):
         return next((sample[key] for key in LABEL_KEYS if key in sample), None)
     return None
+
+
+def spread(keys: Any, count: int) -> list[Any]:
+    """Return at most `count` keys, from across all of them."""
+    stride = max(1, math.ceil(len(keys) / count))
+    chosen = keys[::stride]
+    return chosen.tolist() if isinstance(chosen, np.ndarray) else list(chosen)

@@ -93,7 +93,7 @@ def _locked(file: Path) -> AbstractContextManager[Any]:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, which must be written to and not replaced."""
+    """Whether it is a pipe or a device, which must be written to and not replaced."""
     return path.exists() and not path.is_file()
 
 

@@ -11,7 +11,6 @@ import torch
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 FORMAT = 3
 _RESIZED = ("image", "bytes", "floats")
-_ADDED_IN_3 = {"resizes": "image", "channels": 1}
 _MOST_PIXELS = 8192
 
 Sides = int | tuple[int, int]
@@ -106,10 +105,7 @@ class Recipe:
 
         Save it beside the weights under "preprocessing", where `load_model` and the command find it.
         """
-        values = asdict(self)
-        if _ADDED_IN_3.items() <= values.items():  # then earlier releases can read it too
-            return {"format": 2} | {name: value for name, value in values.items() if name not in _ADDED_IN_3}
-        return {"format": FORMAT} | values
+        return {"format": FORMAT} | asdict(self)
 
     def changed(self, **changes: Any) -> "Recipe":
         """Return a copy with some parameters changed.

@@ -23,7 +23,7 @@ class Stages:
 
 
 def read_stages(transform: Any) -> Stages | None:
-    """None for a transform with any other step."""
+    """Cut the transform into its stages. Return None if it has any step that is not known."""
     if "torchvision" not in sys.modules:  # then none of its steps can be in use
         return None
     from torchvision import transforms as v1
@@ -51,7 +51,7 @@ def read_stages(transform: Any) -> Stages | None:
 
 
 def _differs_by_pixel(step: Any) -> bool:
-    """As a Normalize does that subtracts a mean image."""
+    """Whether the step has a setting for each pixel, as a Normalize that subtracts a mean image has."""
     return any(torch.as_tensor(getattr(step, name, 0)).ndim > 1 for name in ("mean", "std"))
 
 
@@ -101,7 +101,7 @@ def _flatten(step: Any) -> list[Any]:
 
 
 def _take(steps: list[Any], kinds: tuple[Any, ...], most: int = sys.maxsize) -> list[Any]:
-    """Removes the leading steps of those kinds, and returns them."""
+    """Remove the leading steps of those kinds, and return them."""
     taken: list[Any] = []
     while steps and type(steps[0]) in kinds and len(taken) < most:
         taken.append(steps.pop(0))

@@ -35,6 +35,12 @@ def with_lambda():
 def folder(transform):
     return datasets.ImageFolder("val", transform)
 
+def backwards(transform):
+    images = folder(transform)
+    images.classes = images.classes[::-1]
+    images.samples = [(path, len(images.classes) - 1 - label) for path, label in images.samples]
+    return images
+
 def loader():
     return torch.utils.data.DataLoader(datasets.ImageFolder("val", plain()), 2, shuffle=True)
 
@@ -378,3 +384,9 @@ def test_compare_given_checkpoints_or_lists_says_what_to_run(command):
     assert status == 1 and "torchtopk eval good.pt bad.pt" in err and "--predictions" in err
     with pytest.raises(TypeError, match="two Results, got a list; get each from validate"):
         compare([1, 0], [1, 1])
+
+
+def test_a_report_on_a_factorys_dataset_whose_labels_are_renumbered(command):
+    status, _, err = command("eval", "good.pt", *MODEL, *RECIPE, "--data", "own.py:backwards", "--report", "r.html")
+    with open("r.html", encoding="utf-8") as file:
+        assert status == 0 and '"picture"' in file.read(), err

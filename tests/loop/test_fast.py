@@ -396,3 +396,17 @@ def test_texts_of_all_padding_a_second_text_and_a_window_that_is_bounded(embedde
 
     validate(TwoTexts("masked"), stream(), fast=True)
     assert max(map(ahead.count, ahead)) == 1024 // 16
+
+
+def test_a_trial_leaves_no_state_in_the_model():
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last = torch.zeros(7)
+
+        def forward(self, inputs):
+            self.last = self.last + inputs.mean(0)
+            return inputs + self.last
+
+    batches = [noisy(100, seed=seed) for seed in range(12)]
+    assert same_samples(validate(Remembering(), batches, fast=True), validate(Remembering(), batches))

@@ -187,3 +187,12 @@ def test_a_measure_that_the_pass_cannot_have():
             Validator(nn.Identity(), DATA, **options)
     with pytest.raises(ValueError, match="for two classes"):
         Validator(nn.Identity(), DATA, monitor="auroc").run()
+
+
+def test_a_state_of_the_other_mode_is_refused():
+    highest, lowest = (
+        Validator(nn.Identity(), [noisy()], monitor=lambda result: result.loss, mode=one) for one in ("max", "min")
+    )
+    highest.run()
+    with pytest.raises(ValueError, match="saved with mode='max'"):
+        lowest.load_state_dict(highest.state_dict())

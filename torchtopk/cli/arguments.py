@@ -4,9 +4,9 @@ import argparse
 import ast
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
 from typing import Any
 
+from .. import __version__
 from ..recipes import INTERPOLATIONS
 from ..scoring.scores import KINDS
 from ..sources.images.builtin import NAMED
@@ -33,7 +33,7 @@ _EXAMPLES = {
 def build_parser() -> argparse.ArgumentParser:
     examples = "\n".join(text.splitlines()[-1 if name == "compare" else 0] for name, text in _EXAMPLES.items())
     parser = argparse.ArgumentParser("torchtopk", **_texts("Top-k accuracy of image classifiers.", examples))
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"torchtopk {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_eval(_command(commands, "eval", "[CHECKPOINT ...] --data PATH", "score a model on labelled images"))
     _add_predict(_command(commands, "predict", "IMAGE|FOLDER ...", "name the best classes of unlabelled images"))
@@ -64,11 +64,7 @@ def _add_eval(parser: argparse.ArgumentParser) -> None:
     results("-k", nargs="+", type=_positive, default=[1, 5, 10], help="ranks to score (default: 1 5 10)")
     results("--predictions", metavar="FILE.csv", help="write each sample's best classes")
     results("--report", metavar="FILE.html", help="write a page of findings and mistakes")
-    results(
-        "--group-by",
-        metavar="COLUMN",
-        help="figures and intervals by a column of the label file",
-    )
+    results("--group-by", metavar="COLUMN", help="figures and intervals by a column of the label file")
     results(
         "--fail-under",
         action="append",
@@ -138,12 +134,6 @@ def _texts(summary: str, examples: str) -> dict[str, Any]:
     return {"description": summary, "epilog": f"examples:\n{examples}", "formatter_class": formatter}
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"torchtopk {metadata.version('torchtopk')}")
-        parser.exit()
-
-
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
@@ -151,7 +141,7 @@ def _positive(text: str) -> int:
 
 
 def _keyword(text: str) -> tuple[str, Any]:
-    """The value is a Python literal, or else text."""
+    """Read NAME=VALUE, where the value is a Python literal or else text."""
     name, equals, value = text.partition("=")
     if not (equals and name.isidentifier()):
         raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")

@@ -148,13 +148,14 @@ def _output_of_one(run: Scored, args: Namespace) -> Output:
             write_predictions(run.result, args.predictions, classes=run.data.names)
         if args.report:
             shown = {"dataset": run.data.dataset, "classes": run.data.names, "groups": run.groups}
-            write_report(run.result, args.report, about=run.about, leaks=run.leaks, **shown)
+            result = replace(run.result, _has_own_labels=False)  # they were matched to the model's classes
+            write_report(result, args.report, about=run.about, leaks=run.leaks, **shown)
 
     return Output(_format([run], args), run.to_dict(), write, shortfalls=run.shortfalls(args))
 
 
 def _format(runs: list[Scored], args: Namespace) -> str:
-    """For the runs on one set."""
+    """Lay out the runs on one set as text."""
     if not runs:
         return ""
     is_alone = len(runs) == 1

@@ -25,7 +25,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 def program() -> int:
-    """`main`, with the settings that only the owner of a process may choose."""
+    """Run `main`, with the settings that only the owner of a process may choose."""
     gc.set_threshold(200_000)  # collecting during the imports, and at exit, would cost over a second
     if platform.libc_ver()[0] == "glibc":  # reuse freed activations; fresh pages are a sixth of ResNet-50's time
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _processes(args: Namespace) -> Iterator[None]:
-    """Under torchrun, the command is the program that owns the process group."""
+    """Start and end the process group, if the command runs under torchrun."""
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "LOCAL_RANK" not in os.environ or dist.is_initialized():
         yield
         return

@@ -29,7 +29,7 @@ class Output(NamedTuple):
         return 3 if self.shortfalls else 0
 
     def deliver(self, json_path: str | None) -> None:
-        """The figures come first, so that a full disk does not lose them; a closed pipe does not lose the files."""
+        """Print the figures, and then write the files. A full disk or a closed pipe loses only one of the two."""
         document = json.dumps(self.data, indent=2, allow_nan=False)
         try:
             print(document if json_path == "-" else self.text, flush=True)
@@ -41,7 +41,7 @@ class Output(NamedTuple):
 
 
 def check_paths(args: Namespace) -> None:
-    """Before the work starts."""
+    """Refuse, before the work starts, an output path that cannot be written or holds an input."""
     inputs = [
         *(getattr(args, name, None) for name in _INPUTS),
         *getattr(args, "checkpoints", ()),

@@ -90,7 +90,7 @@ class Subject:
             return predict(self.module, [batch], distributed=False, progress=False, **options).num_classes
 
     def note_images(self, images: ImageFiles) -> None:
-        """Once they have all been read."""
+        """Add to `about` how many of the images have an EXIF rotation."""
         rotated = images.count_rotated()
         if rotated:
             done = "read upright" if images.upright else "read as stored"

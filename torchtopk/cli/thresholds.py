@@ -23,14 +23,14 @@ def read_threshold(text: str) -> Threshold:
 
 
 def check_ks(thresholds: list[Threshold], ks: list[int]) -> None:
-    """Before the work starts."""
+    """Refuse, before the work starts, a threshold on a k that will not be scored."""
     for name, _ in thresholds:
         if name not in _MEASURES and int(name.removeprefix("top")) not in ks:
             raise ValueError(f"--fail-under {name} needs -k {name.removeprefix('top')}")
 
 
 def shortfalls(result: Result, thresholds: list[Threshold]) -> list[str]:
-    """A figure that is undefined falls short too."""
+    """Return a sentence for each figure that is below its threshold, or is undefined."""
     metrics = result.metrics()
     found = {name: metrics.get(name, float("nan")) for name, _ in thresholds}
     titles = {name: f"{name} (positive: {result._name_of(1)})" for name in FOR_TWO_CLASSES if name in metrics}

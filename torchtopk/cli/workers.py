@@ -29,7 +29,7 @@ class FactoryTransform:
 
 
 def count_workers(dataset: Any, batches: int, on_cpu: bool) -> int:
-    """By default. On a CPU most cores are left to the model."""
+    """Return the default number of workers. On a CPU most cores are left to the model."""
     cores = own_cores()
     workers = min(cores // 4 if on_cpu else cores, _MOST_WORKERS, batches // 4)
     return workers if workers and _can_reach_workers(dataset) else 0

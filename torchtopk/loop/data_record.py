@@ -11,14 +11,23 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.data import ConcatDataset, default_collate
 
-from ..datasets import DescribedDataset, describe, file_of, fingerprint_of, label_of, locate, map_parts, parts_of
+from ..datasets import (
+    DescribedDataset,
+    describe,
+    file_of,
+    fingerprint_of,
+    label_of,
+    locate,
+    map_parts,
+    parts_of,
+    spread,
+)
 from ..decoding import has_rotation, open_image
 from ..loader_kinds import dataset_in, find_loader, is_plain_loader, is_prepared, without_bars
 from ..recipes import Recipe
 from ..scoring.result import Result
 from ..transforms import recipe_like
 from .batches import leaves, length_of
-from .data.loader import spread
 from .model.randomness import DrawWatch
 from .model.task import Task
 

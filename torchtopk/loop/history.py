@@ -42,6 +42,10 @@ class Monitor:
     def key(self) -> str:
         return self.measure if isinstance(self.measure, str) else _FUNCTION
 
+    @property
+    def mode(self) -> str:
+        return "max" if self.is_higher_better else "min"
+
     def figures(self, result: Result) -> dict[str, float]:
         """Return the result's metrics, with the monitored one among them."""
         metrics = result.metrics()

@@ -20,7 +20,7 @@ from .batches import CPU, length_of
 from .data_record import NOT_IMAGES, DataRecord, record_of
 from .distributed.collectives import Ranks, claim, is_claimed_by_lower_rank
 from .history import Row
-from .model.isolation import isolated
+from .model.isolation import isolated, keeping_attributes
 from .model.task import Step, Task
 from .model.wrappers import Restricted, device_of, is_compiled, is_sharded, is_zero3, receiver_of, unwrap
 from .options import Options
@@ -143,10 +143,8 @@ class BestSaver:
                 return probe, max(result._rounding, 4 * rounding_of(probe, model))
             return probe, result._rounding
 
-        with suppress(Exception), ExitStack() as undo, warnings.catch_warnings():
+        with suppress(Exception), keeping_attributes(model), ExitStack() as undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for module in model.modules():  # one may keep a state from batch to batch, of the size of training's
-                undo.callback(vars(module).update, dict(vars(module)))
             if any(map(is_compiled, model.modules())):  # compiling for this one input would take long
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             return isolated(run, [model], [], device_of(model))

@@ -230,6 +230,7 @@ class Validator:
             "format": STATE_FORMAT,
             "k": list(self._task.scoring.k),
             "monitor": self._monitor.key,
+            "mode": self._monitor.mode,
             "steps": self.steps,
             "history": [dict(row) for row in self.history],
             "tracked": self._tracker.state_dict(),
@@ -245,7 +246,7 @@ class Validator:
         42
 
         Args:
-            state: A `state_dict()` of this or an earlier release, made with the same `k` and `monitor`.
+            state: A `state_dict()` of this or an earlier release, made with the same `k`, `monitor` and `mode`.
         """
         if state.get("format") not in range(1, STATE_FORMAT + 1):
             raise ValueError(
@@ -257,6 +258,8 @@ class Validator:
                 f"Validator has k={self._task.scoring.k or None} and monitor={self._monitor.key!r}; "
                 "create it with the same"
             )
+        if state.get("mode", self._monitor.mode) != self._monitor.mode:  # a worse pass would overwrite the best
+            raise ValueError(f"the state was saved with mode={state['mode']!r}; create this Validator with the same")
         self.steps = state["steps"]
         self.history = [dict(row) for row in state["history"]]
         self._tracker.load_state_dict(state["tracked"] if state["format"] >= 3 else tracked_in_flat_state(state))
@@ -294,7 +297,8 @@ class Validator:
         """
         waits = [(row.get("loading_seconds", 0), row.get("seconds", 0)) for row in self.history[-2:]]
         is_slow = len(waits) == 2 and all(loading > max(_NOTICEABLE, whole / 2) for loading, whole in waits)
-        if self._may_advise_cache and is_slow:
+        is_all_kept = self._cache is not None and self._cache.pixels.has_kept_all
+        if self._may_advise_cache and is_slow and not is_all_kept:
             self._may_advise_cache = False
             loading, whole = waits[-1]
             print(

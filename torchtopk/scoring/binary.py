@@ -37,7 +37,7 @@ class Curve:
         return bool(self.positives[-1] and self.negatives[-1]) and not np.isnan(self.thresholds).any()
 
     def auroc(self) -> float:
-        """The chance that a positive outscores a negative, with a tie as half."""
+        """Return the chance that a positive outscores a negative, with a tie as half."""
         if not self.is_defined:
             return math.nan
         outscoring = self.positives - np.diff(self.positives, prepend=0) / 2

@@ -150,7 +150,7 @@ def _has_own_paths(result: Result) -> bool:
 
 
 def _identities(result: Result, by_path: bool) -> tuple[NDArray[np.generic], torch.Tensor]:
-    """The samples' identities in sorted order, and the row of each."""
+    """Return the samples' paths or indices in sorted order, and the row of each."""
     ids = result.samples.index.numpy()
     if ids.min() < 0:
         raise ValueError("cannot pair the samples: a result's rows could not be traced to its dataset (index -1)")
@@ -163,7 +163,7 @@ def _identities(result: Result, by_path: bool) -> tuple[NDArray[np.generic], tor
 
 
 def _paired_interval(fixed: float, broken: float, count: float, quantile: float = Z95) -> tuple[float, float]:
-    """A Wald interval after adding one sample of each changed kind, which keeps it sound for small counts."""
+    """Return Wald's interval after adding one sample of each changed kind, which keeps it sound for small counts."""
     up, down = (fixed + 1) / (count + 2), (broken + 1) / (count + 2)
     half = quantile * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     return max(-1.0, up - down - half), min(1.0, up - down + half)

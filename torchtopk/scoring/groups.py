@@ -46,7 +46,7 @@ def rows_by_group(index: Tensor, groups: Any, size: int | None) -> dict[Hashable
 
 
 def _key(group: Any) -> Hashable:
-    """A tensor is equal to no other as a key, and neither is NaN, which pandas has for an empty cell."""
+    """Return a group as a key that equals its like. A tensor does not, nor does the NaN of an empty cell."""
     if isinstance(group, Tensor):
         return group.item()
     if isinstance(group, list):  # a row of a table, of one column or several

@@ -38,7 +38,7 @@ def find_mismatch(samples: Samples, width: int) -> list[tuple[int, int]]:
 
 
 def _each_sample_once(samples: Samples) -> tuple[Numbers, Numbers]:
-    """Labels and best classes, by label and then by index, so that shuffling does not matter."""
+    """Return the labels and best classes, by label and then by index, so that shuffling does not matter."""
     index = samples.index.numpy()
     is_in_order = index[0] < 0 or bool((index[1:] > index[:-1]).all())
     rows = slice(None) if is_in_order else np.unique(index, return_index=True)[1]
@@ -48,7 +48,7 @@ def _each_sample_once(samples: Samples) -> tuple[Numbers, Numbers]:
 
 
 def _propose(labels: Numbers, guesses: Numbers, width: int) -> Moves:
-    """Each label's commonest output, where that is far commoner than its own and no other label has a better claim."""
+    """Move each label to its commonest output, if that is far commoner than its own and no rival has a better claim."""
     support = np.bincount(labels, minlength=width)
     own_hits = np.bincount(labels, labels == guesses, width)
     wrong = (labels != guesses) & (guesses >= 0)
@@ -70,7 +70,7 @@ def _propose(labels: Numbers, guesses: Numbers, width: int) -> Moves:
 
 
 def _candidates(moves: Moves, present: list[int]) -> list[Moves]:
-    """The parts of a proposal that a wrong order would give. One class that is taken for another is just a mistake."""
+    """Return the parts of a proposal that a wrong order would give. One class taken for another is just a mistake."""
     candidates = [*_cycles(moves), _shifted_end(moves, present)]
     if len(moves) >= max(2, _LEAST_MOVED * len(present)):
         candidates.append(moves)
@@ -92,7 +92,7 @@ def _cycles(moves: Moves) -> list[Moves]:
 
 
 def _shifted_end(moves: Moves, present: list[int]) -> Moves:
-    """The last labels, if each is a little too low, as when a class before them is missing from the data."""
+    """Return the moves of the last labels if each is a little too low, as when an earlier class is missing."""
     run: Moves = {}
     for label in reversed(present):
         if moves.get(label, label) <= label:

@@ -75,7 +75,7 @@ class Samples:
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
     def log_odds(self, positive: int = 1) -> Tensor:
-        """Of one of two classes. For a prediction file, which has no raw scores, from the probabilities."""
+        """Return the log-odds of one of two classes. Of a prediction file, they come from the probabilities."""
         if positive == 0:
             return -self.log_odds()
         if self.score is not None:
@@ -85,7 +85,7 @@ class Samples:
         return (best.log() - other.log()) * (2 * self.classes[:, 0] - 1)
 
     def hits(self, k: int) -> Tensor:
-        """For each sample, whether its true class is among its k best."""
+        """Return for each sample whether its true class is among its k best."""
         return self._place < min(k, self.classes.shape[1])
 
     @cached_property

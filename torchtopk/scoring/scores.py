@@ -50,7 +50,7 @@ class Scores(NamedTuple):
         return (self.classes[:, :k] == self.target[:, None]).any(1)
 
     def tied(self) -> Tensor:
-        """Rows whose true class shares the highest score with another."""
+        """Return for each row whether its true class shares the highest score with another."""
         return (self.true == self.values[:, 1]) & (self.true == self.values[:, 0]) & (self.true > -math.inf)
 
     def lowest(self) -> Tensor:
@@ -118,7 +118,7 @@ def rows_at_a_time(outputs: Tensor) -> int:
 
 
 def are_probabilities(outputs: Tensor) -> Tensor:
-    """For each row, whether it is non-negative and sums to 1, masked classes aside."""
+    """Return for each row whether it is non-negative and sums to 1, masked classes aside."""
     precision = torch.promote_types(outputs.dtype, torch.float32)
     lowest, totals = [], []
     for block in outputs.split(rows_at_a_time(outputs)):

@@ -34,7 +34,7 @@ def wilson(hits: float, count: float, quantile: float = Z95) -> tuple[float, flo
 
 
 def binomial_tail(most: int, tosses: int) -> float:
-    """The chance of at most `most` heads with a fair coin."""
+    """Return the chance of at most `most` heads with a fair coin."""
     heads = torch.arange(most + 1, dtype=torch.float64, device="cpu")
     log_ways = math.lgamma(tosses + 1) - (heads + 1).lgamma() - (tosses - heads + 1).lgamma()
     return math.exp(log_ways.logsumexp(0).item() - tosses * math.log(2))

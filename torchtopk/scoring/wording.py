@@ -31,7 +31,7 @@ def span(result: "Result", k: int, groups: Any = None) -> str:
 
 
 def other_figures(result: "Result") -> dict[str, str]:
-    """By title: all but top-k accuracy."""
+    """Return every figure but top-k accuracy as text, by its title."""
     shown = {"loss": f"{result.loss:.4f}"} if result.k and not result.label_sets else {}
     titles = {"balanced_accuracy": "balanced", "macro_f1": "macro F1"} if result.k else {}
     if result._has_auroc:
@@ -43,7 +43,7 @@ def other_figures(result: "Result") -> dict[str, str]:
 
 
 def coverage(result: "Result") -> str:
-    """The number of samples, with whatever else a reader should know of them."""
+    """Say how many samples were scored, and whatever else a reader should know of them."""
     counts = {
         "invalid (NaN or +inf)": result.invalid if result.k else 0,
         "repeated": result.repeated,

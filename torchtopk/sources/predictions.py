@@ -109,12 +109,12 @@ def _class_list(names: dict[int, str], count: int) -> list[str] | None:
 
 
 def _cells_at(columns: list[int]) -> Callable[[list[str]], Sequence[str]]:
-    """`itemgetter` alone gives no tuple for one column."""
+    """Return a function that picks those cells of a row. `itemgetter` alone gives no tuple for one column."""
     return itemgetter(*columns) if len(columns) > 1 else itemgetter(slice(columns[0], columns[0] + 1))
 
 
 def _text(cell: str) -> str:
-    """Without the mark that keeps it text. The bytes of a name that is not UTF-8 were written as escapes."""
+    """Read a cell of text: drop its leading apostrophe, and restore the bytes of a name that is not UTF-8."""
     path = cell.removeprefix("'")
     return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), path) if "\\" in path else path
 

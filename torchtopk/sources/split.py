@@ -126,7 +126,7 @@ def _choose_groups(classes: Numbers, group_of_item: Numbers, fraction: float) ->
 
 
 def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
-    """How many of each class to hold out: by largest remainder, but neither none nor all."""
+    """Return how many of each class to hold out: by largest remainder, but neither none nor all."""
     shares = np.minimum(np.floor(sizes * fraction).clip(min=1), sizes - 1).astype(np.int64)
     owed = np.where(shares < sizes - 1, sizes * fraction - shares, 0)
     missing = max(0, round(sizes.sum() * fraction) - shares.sum())
@@ -135,7 +135,7 @@ def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
 
 
 def _loaded_labels(dataset: Any) -> NDArray[Any]:
-    """For a dataset that does not list its labels. Every sample is loaded."""
+    """Load every sample of a dataset that does not list its labels, and return them."""
     with torch.random.fork_rng(devices=[]):
         labels = [label_of(dataset[index]) for index in range(len(dataset))]
     if any(label is None for label in labels):
@@ -144,7 +144,7 @@ def _loaded_labels(dataset: Any) -> NDArray[Any]:
 
 
 def _with_transform(transform: Transform, dataset: Any) -> Any:
-    """A shallow copy, which shares the data."""
+    """Return the dataset with another transform, as a shallow copy or a wrapper that shares its data."""
     if hasattr(dataset, "transform"):
         changed = copy.copy(dataset)
         changed.transform = transform

@@ -53,7 +53,7 @@ def plot_calibration(result: Result, *, bins: int = 15) -> "Figure":
 
 
 def plot_kept(result: Result) -> "Figure":
-    """The accuracy of the surest samples, against the share of all samples that they are."""
+    """Plot the accuracy of the surest samples, against the share of all samples that they are."""
     from matplotlib.ticker import PercentFormatter
 
     confidence = np.nan_to_num(result.samples.probabilities[:, 0].numpy())

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..datasets import LABEL_KEYS, describe, label_of, locate
+from ..datasets import LABEL_KEYS, describe, label_of, locate, spread
 from ..scoring.result import Result
 from ..scoring.samples import Predictions, Samples
 
@@ -23,7 +23,7 @@ _SMALLEST_FLATTENED = 8  # pixels a side. Fewer numbers are a row of a table.
 
 
 def choose_rows(samples: Samples | Predictions, select: str | Iterable[int], count: int, seed: int = 0) -> list[int]:
-    """Rows of `samples`, for dataset indices or for "worst", "mistakes", "unsure" or "random"."""
+    """Return the rows of `samples` for dataset indices, or for "worst", "mistakes", "unsure" or "random"."""
     if samples.index.min() < 0:
         raise ValueError("cannot find the images: these rows could not be traced to their dataset (index -1)")
     if not isinstance(select, str):
@@ -74,7 +74,7 @@ def _difference(result: Result | Predictions, dataset: Any) -> str | None:
     if index.min() < 0:
         return None
     if result.paths and info.paths:
-        for place in index[:: len(index) // _PATHS_COMPARED + 1].tolist():
+        for place in spread(index, _PATHS_COMPARED):
             if not _is_same_image(result.paths[place], info.paths[place]):
                 return f"its item {place:,} was {result.paths[place]!r} and here it is {info.paths[place]!r}"
         return None
@@ -95,7 +95,7 @@ def _other_label(samples: Samples, dataset: Any) -> str | None:
     """Load a few items of several classes, and say so if their labels differ. One or two may have been put right."""
     by_class = samples.target.argsort(stable=True)
     _, first_of_class = np.unique(samples.target.numpy(), return_index=True)
-    rows = {*_spread(by_class.tolist()), *_spread(first_of_class.tolist())}
+    rows = {*spread(by_class.numpy(), _LABELS_COMPARED), *spread(first_of_class, _LABELS_COMPARED)}
     differences = []
     for row in sorted(rows):
         index, scored = int(samples.index[row]), int(samples.target[row])
@@ -107,12 +107,8 @@ def _other_label(samples: Samples, dataset: Any) -> str | None:
     return differences[0] if len(differences) > len(rows) / 4 else None
 
 
-def _spread(rows: list[int]) -> list[int]:
-    return rows[:: len(rows) // _LABELS_COMPARED + 1]
-
-
 def picture(dataset: Any, index: int, side: int) -> "Image":
-    """Item `index` as an RGB image whose longer side is at most `side`."""
+    """Return item `index` as an RGB image whose longer side is at most `side`."""
     dataset, index = locate(dataset, index)
     if isinstance(dataset, IterableDataset):
         raise ValueError("expected a dataset whose images can be looked up by index, got a stream")
@@ -120,7 +116,7 @@ def picture(dataset: Any, index: int, side: int) -> "Image":
 
 
 def appearance(dataset: Any, index: int, side: int) -> "Image | str | None":
-    """The item's text or picture, or None for one that has neither."""
+    """Return the item's text or picture, or None for one that has neither."""
     dataset, index = locate(dataset, index)
     if isinstance(dataset, IterableDataset):
         return None

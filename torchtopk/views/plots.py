@@ -92,7 +92,7 @@ def plot_confusion(result: Result, *, classes: Sequence[str] | None = None) -> "
 
 
 def confusion_matrix(result: Result) -> Any:
-    """A row for each true class. Only for a few classes."""
+    """Return the counts, with a row for each true class. Call it only for a few classes."""
     counts = np.diag(result._counts.hits[1])
     for pair in result.confusions():
         counts[pair["true"], pair["predicted"]] = pair["count"]

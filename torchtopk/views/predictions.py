@@ -62,5 +62,5 @@ def _columns(result: Result | Predictions, rows: Tensor, name: Callable[[int], s
 
 
 def _as_text(cell: str) -> str:
-    """A leading apostrophe stops a spreadsheet from reading the cell as a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would read as a formula."""
     return f"'{cell}" if cell.startswith(("\t", "\r", "'")) or cell.lstrip().startswith(("=", "+", "-", "@")) else cell

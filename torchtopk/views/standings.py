@@ -61,7 +61,7 @@ def of_groups(result: Result, groups: Groups) -> Standings:
 
 
 def _balanced_accuracies(result: Result, groups: Groups) -> NDArray[Any]:
-    """For each group, the mean of top-1 accuracy over the classes that it has."""
+    """Return for each group the mean of top-1 accuracy over the classes that it has."""
     cells, cell_of_row = np.unique(groups.of_row * result.num_classes + result.samples.target.numpy(), False, True)
     recalls = np.bincount(cell_of_row, result.hits(1).numpy()) / np.bincount(cell_of_row)
     group_of_cell = cells // result.num_classes

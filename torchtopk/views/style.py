@@ -14,7 +14,7 @@ AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a name may h
 
 
 def new_figure(width: float, height: float, layout: str | None = "constrained") -> "Figure":
-    """A figure that pyplot does not know of, so that it is never shown unasked and never leaks."""
+    """Make a figure that pyplot does not know of, so that it is never shown unasked and never leaks."""
     figure: Figure = _figure_class()(figsize=(width, height), layout=layout)
     return figure
 
@@ -40,7 +40,7 @@ def png(figure: "Figure") -> bytes:
 
 
 def short(name: str, width: int) -> str:
-    """At most `width` characters. What does not fit is cut from the middle, since ends tell names apart."""
+    """Shorten a name to `width` characters. The middle goes, since ends tell names apart."""
     name = printable(name)
     if len(name.rstrip()) <= width:
         return name.rstrip()

@@ -76,7 +76,7 @@ def format_ranking(entries: Sequence[Entry]) -> str:
 
 
 def format_groups(column: str, parts: Mapping[Any, Result]) -> str:
-    """The weakest first."""
+    """Give a table of the groups, with the weakest first."""
     ks = next(iter(parts.values())).k
     rows = [[column, "samples", *(f"top-{k}" for k in ks), "balanced", f"top-{ks[0]} 95% interval"]]
     for group, part in sorted(parts.items(), key=lambda item: at_best(item[1].count_hits(ks[0]), item[1].count)):
@@ -92,7 +92,7 @@ def _with_remarks(result: Result, about: Mapping[str, str]) -> dict[str, str]:
 
 
 def format_predictions(predictions: Predictions, paths: Sequence[str], classes: Sequence[str] | None) -> str:
-    """Each image's path, then its best classes."""
+    """Give each image's path, and then its best classes."""
     names, lines = Names(classes), []
     columns = predictions.index.tolist(), predictions.classes.tolist(), predictions.probabilities.tolist()
     for index, best, chances in zip(*columns, strict=True):

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -165,10 +165,16 @@ class KeptPixels:
         self._room = size
         self._entries: dict[Key, tuple[Stamp, Tensor]] = {}
         self._unwanted: list[Key] = []
+        self._wanted = 0  # by the latest pass
 
-    def start_pass(self, wanted: Iterable[Key]) -> None:
+    @property
+    def has_kept_all(self) -> bool:
+        return 0 < self._wanted <= len(self._entries) - len(self._unwanted)
+
+    def start_pass(self, wanted: set[Key]) -> None:
         """Let the images that this pass does not ask for make room, where needed, for those that it does."""
-        self._unwanted = list(self._entries.keys() - set(wanted))
+        self._unwanted = list(self._entries.keys() - wanted)
+        self._wanted = len(wanted)
 
     def get(self, key: Key, stamp: Stamp | None) -> Tensor | None:
         entry = self._entries.get(key)

@@ -117,7 +117,7 @@ class _Reader:
         stamps = {place: stamp_of(self.decoder.images.file(place)) for place in wanted}
         found: dict[int, Tensor] = {}
         if self.kept is not None:
-            self.kept.start_pass(keys.values())
+            self.kept.start_pass(set(keys.values()))
             looked_up = {place: self.kept.get(keys[place], stamps[place]) for place in wanted}
             found = {place: pixels for place, pixels in looked_up.items() if pixels is not None}
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, IterableDataset, SequentialSampler
 
-from ...datasets import label_of
+from ...datasets import label_of, spread
 from ...loader_kinds import Loader, distributed_sampler, find_loader, is_prepared
 from ..batches import (
     CPU,
@@ -27,7 +27,7 @@ from ..batches import (
     map_leaves,
     to_device,
 )
-from .loader import PROBE_SAMPLES, detached, load_collated, load_samples, plan_batches, probe, spread
+from .loader import PROBE_SAMPLES, detached, load_collated, load_samples, plan_batches, probe
 
 
 class Iterated:

@@ -4,7 +4,6 @@ Over a dataset with indices, the batches are planned before any is loaded, so ea
 """
 
 import copy
-import math
 import operator
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence, Sized
@@ -25,7 +24,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from ...datasets import label_of, map_parts
+from ...datasets import label_of, map_parts, spread
 from ...loader_kinds import Loader
 from ...scoring.rows import check_size
 from ...torch_internals import persistent_workers_of
@@ -474,13 +473,6 @@ def _sorts_a_copy(collate: Callable[[Any], Any], samples: list[Any]) -> bool:
 
 
 # Loading a few samples, as evidence
-
-
-def spread(keys: Any, count: int) -> list[Any]:
-    """Return at most `count` keys, from across all of them."""
-    stride = max(1, math.ceil(len(keys) / count))
-    chosen = keys[::stride]
-    return chosen.tolist() if isinstance(chosen, np.ndarray) else list(chosen)
 
 
 def probe(loader: Loader, keys: Any) -> bytes:

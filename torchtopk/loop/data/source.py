@@ -80,7 +80,7 @@ def open_source(data: Any, options: Options, ranks: Ranks | None, is_fair: bool)
 
 
 def _choose(loader: Any, options: Options, merging: bool, sampled: int | None) -> Source:
-    """`sampled` is how many batches a fair sample is to have, if one is to be taken."""
+    """Pick the kind of Source. `sampled` is how many batches a fair sample is to have, if one is to be taken."""
     if not is_plain_loader(loader):
         return Iterated(loader if sampled is None else fair_batches(loader, sampled), options.max_batches, merging)
     if isinstance(loader.dataset, IterableDataset):

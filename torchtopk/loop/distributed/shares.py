@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...datasets import DatasetInfo, describe, innermost, joined, listed_labels
+from ...datasets import DatasetInfo, describe, innermost, joined, listed_labels, spread
 from ...loader_kinds import Loader, is_split_over_ranks
 from ...processes import rank, world_size
 from ...scoring.remarks import Seen
 from ..batches import Batch, Coverage, Numbers, count_samples, digest, leaves, length_of
 from ..data.accelerate import Dealt
-from ..data.loader import Indexed, Plan, load_collated, spread
+from ..data.loader import Indexed, Plan, load_collated
 from ..data.source import Source
 from ..model.randomness import seed_global_generators
 from ..options import Distributed

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..batches import copy_batch, leaves, samples_in
 from .calls import Call, StandIn, Tables, agree, tables_in
+from .isolation import keeping_attributes
 from .padding import find_cut, picked
 from .quick_copy import MANY_ROWS, can_copy, can_fold, is_convolutional, noting_rows, quick_copy, slow_linear_layers
 from .regroup import WINDOW_BYTES, Regrouper, group_rows, window_rows
@@ -150,7 +151,8 @@ class _Trial:
 
         rows = [shortest, others[0] if others else shortest]
         pair = example.part(rows, example.width, False)
-        expected = copy_batch(_outputs_of(self._plain, copy_batch(pair)))  # the model may reuse its buffers
+        with keeping_attributes(self._model):
+            expected = copy_batch(_outputs_of(self._plain, copy_batch(pair)))  # the model may reuse its buffers
         if not example.per_token and not self._keeps_rows_apart(quick, pair, expected):
             return None
 

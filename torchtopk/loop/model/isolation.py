@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from types import FrameType
@@ -57,6 +57,15 @@ def isolated(
         if finish is not None:
             signals.allowing(partial(finish, value))
         return value
+
+
+@contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Put the modules' attributes back after a trial call. One may keep a state from batch to batch."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(vars(module).update, dict(vars(module)))
+        yield
 
 
 def _leave_autograd(undo: ExitStack) -> None:

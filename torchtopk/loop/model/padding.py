@@ -24,27 +24,31 @@ class Cut(NamedTuple):
 def find_cut(model: nn.Module, call: Call) -> Cut | None:
     """Run texts with their padding and without. Return None unless the outputs are the same.
 
-    One is the call's shortest, which has the most padding. The others are made up of two tokens each, since padding may
-    show only beside so few, as it does under a maximum. They run outside autocast, whose rounding would hide that.
+    The first are made up of two tokens each, since padding may show only beside so few, as it does under a maximum.
     """
     is_left = call.is_left_padded
     lengths = call.lengths(is_left)
-    length = min(lengths)
-    if length == call.width:
-        return None
-    row = lengths.index(length)
-    with suppress(Exception), torch.autocast("cpu", enabled=False):  # it may refuse texts so short
-        cut = _try_cutting(model, _made_up_texts(call, row, is_left), FEWEST_TOKENS, is_left)
-        return cut and _try_cutting(model, call.part([row, row], call.width, is_left), length, is_left)
-    return None
+    cut = _try_cutting(model, _made_up_texts(call, lengths.index(min(lengths)), is_left), FEWEST_TOKENS, is_left)
+    return cut if cut and holds_for(model, call, cut) else None
+
+
+def holds_for(model: nn.Module, call: Call, cut: Cut) -> bool:
+    """Whether the call's shortest text, which has the most padding, gives the same outputs once it is cut."""
+    lengths = call.lengths(cut.is_left_padded)
+    copies = 1 if any(cut.axes) else 2  # a classifier's squeeze() would flatten one row
+    shortest = call.part([lengths.index(min(lengths))] * copies, call.width, cut.is_left_padded)
+    return _try_cutting(model, shortest, min(lengths), cut.is_left_padded) == cut
 
 
 def _try_cutting(model: nn.Module, call: Call, length: int, is_left: bool) -> Cut | None:
+    """Run the call outside autocast, whose rounding would hide a small effect of the padding."""
     rows = list(range(call.rows))
-    expected = copy_batch(tables_in(call.part(rows, call.width, is_left).through(model)))
-    got = tables_in(call.part(rows, length, is_left).through(model))
-    cut = Cut(is_left, [_shorter_axis(*tables) for tables in zip(got, expected, strict=True)])
-    return cut if agree(got, picked(expected, rows, cut, call.width - length), ROUNDING[torch.float32]) else None
+    with suppress(Exception), torch.autocast("cpu", enabled=False):  # the model may refuse texts so short
+        expected = copy_batch(tables_in(call.part(rows, call.width, is_left).through(model)))
+        got = tables_in(call.part(rows, length, is_left).through(model))
+        cut = Cut(is_left, [_shorter_axis(*tables) for tables in zip(got, expected, strict=True)])
+        return cut if agree(got, picked(expected, rows, cut, call.width - length), ROUNDING[torch.float32]) else None
+    return None
 
 
 def _made_up_texts(call: Call, row: int, is_left: bool) -> Call:

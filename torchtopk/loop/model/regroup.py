@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..batches import copy_batch, map_leaves
 from .calls import Call, Noted, Rows, StandIn, count_rows, tables_in, unpadded
-from .padding import Cut, find_cut
+from .padding import Cut, holds_for
 from .task import Scored, Step
 
 _GROUP_NUMBERS = 1_250_000  # inputs that suit the CPU's cache: eight 224-pixel images
@@ -137,7 +137,7 @@ class Regrouper:
         untried = [call for call in padded if call.width > self._widest_cut]
         if untried and self._may_widen:
             widest = max(untried, key=lambda call: call.width)
-            self._may_widen = find_cut(self.quick.model, widest) == cut
+            self._may_widen = holds_for(self.quick.model, widest, cut)
             self._widest_cut = widest.width if self._may_widen else self._widest_cut
         allowed: list[int] = []
         for call, own in zip(calls, lengths, strict=True):

@@ -251,7 +251,7 @@ def _with_number_at(body: Rows, column: int) -> list[tuple[int, list[str]]] | No
 
 
 def _with_inline_numbers(body: Rows, complete: bool = True) -> list[tuple[int, list[str]]] | None:
-    """A number in a name, as in "1 euro" and "2 euro", shows in that the rest would not tell the classes apart."""
+    """Read lines such as "0: tench". In "1 euro" and "2 euro" the number is part of the name, as the rest repeats."""
     for pattern in _INLINE_NUMBERS:
         reading = []
         for cells in body:
