@@ -98,7 +98,7 @@ def test_a_page_that_stands_alone(follow, clone, page):
     follow(page, {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "checks.md", "distributed.md", "questions.md"])
+@pytest.mark.parametrize("page", ["README.md", "checks.md", "distributed.md", "questions.md", "formats.md"])
 def test_a_page_that_takes_a_model_and_files_for_granted(follow, names, files, page):
     follow(page, names)
 
