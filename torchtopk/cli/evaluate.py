@@ -31,7 +31,7 @@ _ABOUT = (
 )  # fmt: skip
 
 
-class Scored(NamedTuple):
+class Run(NamedTuple):
     result: Result
     about: dict[str, str]
     data: Data
@@ -115,7 +115,7 @@ def run_eval(args: Namespace) -> Output:
     )
 
 
-def _is_borne_out(run: Scored, runs: list[Scored]) -> bool:
+def _is_borne_out(run: Run, runs: list[Run]) -> bool:
     """Whether another checkpoint does well on the same labels and inputs, so that this one is just a poor model."""
     good = (other for other in runs if other.spec == run.spec and not other.result.is_at_chance)
     return any(
@@ -125,7 +125,7 @@ def _is_borne_out(run: Scored, runs: list[Scored]) -> bool:
     )
 
 
-def _against_best(run: Scored, best: Scored) -> Scored:
+def _against_best(run: Run, best: Run) -> Run:
     """Note whether the run's difference from the best could be noise."""
     if run is best:
         return run
@@ -142,7 +142,7 @@ def _room_for_pixels() -> int:
     return memory // 3 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def _output_of_one(run: Scored, args: Namespace) -> Output:
+def _output_of_one(run: Run, args: Namespace) -> Output:
     def write() -> None:
         if args.predictions:
             write_predictions(run.result, args.predictions, classes=run.data.names)
@@ -154,7 +154,7 @@ def _output_of_one(run: Scored, args: Namespace) -> Output:
     return Output(_format([run], args), run.to_dict(), write, shortfalls=run.shortfalls(args))
 
 
-def _format(runs: list[Scored], args: Namespace) -> str:
+def _format(runs: list[Run], args: Namespace) -> str:
     """Lay out the runs on one set as text."""
     if not runs:
         return ""
@@ -181,7 +181,7 @@ def _demerit(result: Result) -> tuple[float, float]:
 
 def _score(
     args: Namespace, spec: str, checkpoint: str | None, searched: dict[Any, Leaks], cache: Cache | None = None
-) -> Scored:
+) -> Run:
     """Score one checkpoint on one set. `searched` has the leaks that earlier runs have found."""
     subject = Subject(args, checkpoint)
     data = open_data(spec, args, subject)
@@ -216,7 +216,7 @@ def _score(
     doubt = None if is_trainings else doubt_about(result, data.reading, [*data.assumed, *subject.assumed])
     if training and training.difference and args.json == "-" and rank() == 0:  # otherwise it heads the table
         print(f"torchtopk: warning: {printable(str(checkpoint))}: {training.difference}", file=sys.stderr)
-    if result.is_at_chance and doubt is None and rank() == 0:
+    if result.is_at_chance and doubt is None and not is_trainings and rank() == 0:
         print(
             f"torchtopk: warning: {printable(checkpoint or 'the model')} does no better than chance "
             f"(1 in {result.ranked_classes:,}). The labels or the preprocessing are the likely cause: "
@@ -225,7 +225,7 @@ def _score(
         )
     about = {name: about[name] for name in _ABOUT if name in about}
     grouping = Grouping(args.group_by, groups) if groups and len(set(groups)) > 1 else Grouping()
-    return Scored(result, about, data, spec, checkpoint, groups, grouping, training, leaks, doubt)
+    return Run(result, about, data, spec, checkpoint, groups, grouping, training, leaks, doubt)
 
 
 def _ranked(result: Result, present: int, is_restricted: bool) -> str:

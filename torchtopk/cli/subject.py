@@ -111,7 +111,7 @@ class Subject:
 class _OwnBatches(list[list[Any]]):
     """This rank's share of the batches that one process would have, with no padding.
 
-    As for a BatchSampler, the length of `sampler` shows how many samples `drop_last` left out. Rank 0 owns up to them.
+    As for a BatchSampler, the length of `sampler` shows how many samples `drop_last` left out. Rank 0 reports them.
     """
 
     def __init__(self, batch_sampler: Any) -> None:

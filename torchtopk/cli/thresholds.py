@@ -5,12 +5,12 @@ import re
 
 from ..scoring.result import FOR_TWO_CLASSES, Result
 
-Threshold = tuple[str, float]
+Minimum = tuple[str, float]
 
 _MEASURES = ("balanced_accuracy", "macro_f1", *FOR_TWO_CLASSES)
 
 
-def read_threshold(text: str) -> Threshold:
+def read_threshold(text: str) -> Minimum:
     name, _, figure = text.partition("=")
     name = name.replace("top-", "top")
     is_measure = name in _MEASURES or re.fullmatch(r"top[1-9]\d*", name)
@@ -22,14 +22,14 @@ def read_threshold(text: str) -> Threshold:
     return name, float(figure)
 
 
-def check_ks(thresholds: list[Threshold], ks: list[int]) -> None:
+def check_ks(thresholds: list[Minimum], ks: list[int]) -> None:
     """Refuse, before the work starts, a threshold on a k that will not be scored."""
     for name, _ in thresholds:
         if name not in _MEASURES and int(name.removeprefix("top")) not in ks:
             raise ValueError(f"--fail-under {name} needs -k {name.removeprefix('top')}")
 
 
-def shortfalls(result: Result, thresholds: list[Threshold]) -> list[str]:
+def shortfalls(result: Result, thresholds: list[Minimum]) -> list[str]:
     """Return a sentence for each figure that is below its threshold, or is undefined."""
     metrics = result.metrics()
     found = {name: metrics.get(name, float("nan")) for name, _ in thresholds}

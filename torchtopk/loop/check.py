@@ -406,7 +406,7 @@ class _Runs:
         """Return the batch's scores in float32 on the CPU, and its targets."""
         step = Step(self.task, device_for(self.task, self.options), self.options.autocast, DatasetInfo())
         outputs = step(copy_batch(batch)).outputs
-        scores = next(leaf for leaf in leaves(outputs.scores) if isinstance(leaf, Tensor))
+        scores = next((leaf for leaf in leaves(outputs.scores) if isinstance(leaf, Tensor)), torch.zeros(1))
         return torch.atleast_1d(scores).to("cpu", torch.float32, copy=True), outputs.targets
 
 

@@ -74,6 +74,14 @@ class Monitor:
         return min(stale, len(history) - warmup)
 
 
+def without_loss(measure: Measure | None, task: Task) -> Measure:
+    """Return the figure to monitor for sets of labels, whose loss is NaN and so would never be the best."""
+    accuracy = f"top{task.scoring.k[0]}"
+    if measure in ("loss", "perplexity"):
+        raise ValueError(f"the data has sets of labels, for which there is no {measure}; pass monitor={accuracy!r}")
+    return accuracy if measure is None else measure
+
+
 def _default_measure(task: Task, mode: str | None) -> str:
     if task.scoring.is_ranked:
         return "loss"

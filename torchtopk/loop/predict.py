@@ -65,7 +65,9 @@ def predict(
 
 def _without_labels(forward: Forward, model: nn.Module, batch: Any) -> Forwarded:
     returned = forward(model, batch)
-    return returned if isinstance(returned, Forwarded) else Forwarded(model, returned, batch, _Unlabelled())
+    if isinstance(returned, Forwarded):
+        return returned
+    return Forwarded(model if forward is call else None, returned, batch, _Unlabelled())
 
 
 @dataclass(frozen=True)

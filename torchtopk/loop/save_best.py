@@ -77,7 +77,7 @@ class BestSaver:
             "classes": record.classes,
             "why_no_classes": record.why_no_classes,
             "preprocessing": record.recipe.to_dict() if record.recipe else f"not recorded: {record.why_no_recipe}",
-            "outputs": result.outputs,
+            "outputs": _own_output_kind(task, result),
             "step": row["step"],
             "figures": dict(row),
             "data": record.fingerprint,
@@ -149,6 +149,14 @@ class BestSaver:
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             return isolated(run, [model], [], device_of(model))
         return without
+
+
+def _own_output_kind(task: Task, result: Result) -> str | None:
+    """Return what the saved model itself gives, if that is known. A forward of the user's may have changed it."""
+    model = unwrap(task.model)
+    if isinstance(model, Restricted):
+        return None if model.outputs == "auto" else model.outputs
+    return result.outputs if task.keeps_outputs else None
 
 
 def _architecture_of(model: nn.Module) -> str | None:

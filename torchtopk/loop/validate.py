@@ -157,4 +157,4 @@ def _own_share(task: Task, data: Any, options: Options, ranks: Ranks | None) -> 
 
 def _describe(dataset: Any, task: Task) -> DatasetInfo:
     info = describe(dataset)
-    return info if task.uses_labels else DatasetInfo(info.classes, info.paths)
+    return info if task.uses_labels else DatasetInfo(info.classes, info.paths, subset=info.subset)

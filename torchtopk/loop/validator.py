@@ -19,7 +19,7 @@ from ..scoring.metrics import Metrics, check_names
 from ..scoring.result import FOR_TWO_CLASSES, Result
 from .data.cache import Cache, cache_for
 from .data.source import check_data
-from .history import Monitor, Row, best_row, count_since_best, is_overfitting
+from .history import Monitor, Row, best_row, count_since_best, is_overfitting, without_loss
 from .model.fast import Verdicts
 from .model.task import Task, task_of
 from .options import Context, Distributed, Forward, Options, OutputKind
@@ -52,7 +52,7 @@ class Validator:
         data: The validation data, as for `validate`.
         every: The number of steps between passes. Only `step` needs it.
         monitor: The figure that decides which pass is best: a key of `result.metrics()`, "perplexity", or a function of
-            a `Result`. The default is "loss", or under `k=None` the criterion.
+            a `Result`. The default is "loss", under `k=None` the criterion, and for sets of labels accuracy.
         mode: Whether the lowest or the highest `monitor` is best. It is needed for one of your `metrics` that has no
             `higher_is_better`. For a function of a `Result`, the default is "max".
         patience: `should_stop` becomes true after this many passes without an improvement.
@@ -114,7 +114,10 @@ class Validator:
         self.history: list[Row] = []
         self.steps = 0
         self._remarked: set[str] = set()
-        classes = describe(data).classes
+        info = describe(data)
+        classes = info.classes
+        if info.label_sets is not None and self._task.keeps_order and self._task.scoring.is_ranked:
+            monitor = without_loss(monitor, self._task)
         may_have_two_classes = classes is None or len(classes) == 2 or not self._task.keeps_order
         if samples and self._task.scoring.is_ranked and len(classes or ()) == 2:
             check_names([name for metric in self._task.metrics for name in metric.directions()], True, FOR_TWO_CLASSES)

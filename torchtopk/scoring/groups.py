@@ -64,7 +64,8 @@ class Dependence(NamedTuple):
 def dependence_of(values: NDArray[Any], group_of_row: Numbers, unseen: float = 0) -> Dependence:
     """Compare the spread of the groups' sums with that which independent values would give.
 
-    A few mistakes say little of how they cluster. `unseen` is how many more to assume that each take in a whole group.
+    A few mistakes say little of how they cluster. So the estimate is drawn towards the worst case, in which a group's
+    samples are copies of each other. `unseen` is the weight of that case, counted in mistakes.
     """
     sizes = np.bincount(group_of_row)
     if len(sizes) < 2:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from ..datasets import label_of, listed_labels, map_parts
+from ..datasets import class_labels, describe, label_of, listed_labels, map_parts
 from ..scoring.groups import Numbers, find_groups
 
 Transform = Callable[[Any], Any]
@@ -163,6 +163,9 @@ def _with_transform(transform: Transform, dataset: Any) -> Any:
 class _Transformed(Dataset[Any]):
     def __init__(self, dataset: Any, transform: Transform) -> None:
         self.dataset, self.transform = dataset, transform
+        info = describe(dataset)
+        self.classes, self.targets = info.classes, class_labels(dataset)
+        self.paths = None if info.paths is None else list(info.paths)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
+    DataLoader,
     DistributedSampler,
     IterableDataset,
     RandomSampler,
@@ -23,7 +24,7 @@ from torch.utils.data import (
 )
 
 from ...datasets import class_labels
-from ...loader_kinds import find_loader
+from ...loader_kinds import find_loader, is_plain_loader
 from ...scoring.rows import MAX_SAMPLES, check_size
 from ..batches import Numbers, length_of
 from ..model.randomness import preserve_randomness, seed_global_generators
@@ -49,13 +50,13 @@ def fair_plan(sampler: Any, dataset: Any, count: int) -> Plan | None:
     return plan
 
 
-def fair_batches(data: Any, count: int) -> Any:
-    """Return `count` batches from across a list of them. Other data can only be read from its start."""
-    loader, length = find_loader(data), length_of(data) or 0
-    if length <= count:
+def for_fair_sample(data: Any, count: int) -> Any:
+    """Return a list of batches as a DataLoader, from which a sample can be planned. Other data stays as it is."""
+    loader = find_loader(data)
+    if is_plain_loader(data) or (length_of(data) or 0) <= count:
         return data
     if loader is None and hasattr(data, "__getitem__"):
-        return [data[place] for place in _evenly_spread(length, count)]
+        return DataLoader(data, None, collate_fn=lambda batch: batch)
     if loader is not None and not isinstance(loader.dataset, IterableDataset):
         _warn_of_first_batches(type(data).__name__)
     return data
@@ -136,7 +137,7 @@ def _of_whole_batches(sampler: Any, length: int, count: int) -> Plan:
     if whole.keys is not None:
         batches.sort(key=lambda batch: min(batch, default=0) if whole.of_samples else batch)
     wanted = sum(length_of(batch) or 1 for batch in batches)
-    return Plan([batches[place] for place in _evenly_spread(len(batches), count)], wanted)
+    return Plan([batches[place] for place in _evenly_spread(len(batches), count)], wanted, skips=True)
 
 
 def _drawn(sampler: Any, length: int) -> list[Any]:

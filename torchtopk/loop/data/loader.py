@@ -77,6 +77,7 @@ class Plan:
 
     batches: Sequence[Any]  # each a list of keys; or one key, where the dataset's items are batches already
     wanted: int = 0  # how many samples the sampler had to give, before drop_last and max_batches
+    skips: bool = False  # they are from across the batches, so a row's position says nothing of its sample
 
     @cached_property
     def is_in_order(self) -> bool:
@@ -191,7 +192,7 @@ class Indexed:
     @property
     def dataset(self) -> Any:
         in_order = type(self.loader.sampler) is SequentialSampler
-        is_list_of_batches = in_order and not self.plan.of_samples
+        is_list_of_batches = in_order and not self.plan.of_samples and not self.plan.skips
         return None if is_list_of_batches else self.loader.dataset
 
     @property

@@ -25,7 +25,7 @@ from ..distributed.collectives import Ranks
 from ..options import Options
 from . import accelerate, image_folder, in_memory
 from .cache import Cache
-from .fair_sample import fair_batches, fair_plan
+from .fair_sample import fair_plan, for_fair_sample
 from .iterable import Iterated
 from .known import recognise
 from .loader import Indexed, Stream, plan_batches, reads_in_order
@@ -81,8 +81,10 @@ def open_source(data: Any, options: Options, ranks: Ranks | None, is_fair: bool)
 
 def _choose(loader: Any, options: Options, merging: bool, sampled: int | None) -> Source:
     """Pick the kind of Source. `sampled` is how many batches a fair sample is to have, if one is to be taken."""
+    if sampled is not None:
+        loader = for_fair_sample(loader, sampled)
     if not is_plain_loader(loader):
-        return Iterated(loader if sampled is None else fair_batches(loader, sampled), options.max_batches, merging)
+        return Iterated(loader, options.max_batches, merging)
     if isinstance(loader.dataset, IterableDataset):
         stream = accelerate.whole_stream(loader.dataset) if merging else loader.dataset
         return Stream(loader, stream, options.max_batches)

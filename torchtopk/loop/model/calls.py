@@ -125,7 +125,7 @@ class StandIn(nn.Module):
         except Exception:  # a forward of the user's needs the outputs. Any other error will come again.
             return None
         # Only the package's own forwards are known to do nothing around the call.
-        is_noted = isinstance(forwarded, Forwarded) and isinstance(forwarded.given, Call)
+        is_noted = isinstance(forwarded, Forwarded) and forwarded.model is self and isinstance(forwarded.given, Call)
         return Noted(moved, forwarded, forwarded.given) if is_noted else None
 
 

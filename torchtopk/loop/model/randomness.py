@@ -86,8 +86,8 @@ def _restorer(generator: Any) -> Callable[[], Any]:
 def _find_generators(holders: Iterable[Any]) -> Iterator[Any]:
     """Search the holders, breadth first, for the generators that they hold or that their code can reach as globals.
 
-    Each object goes with its number of peers: the sizes of the containers around it, multiplied. An object with too
-    many peers is data, and is not searched.
+    Large containers hold data, and are not searched. `peers` is the size of a container times the sizes of those
+    around it, so that a list of 100 lists of 100 counts as large.
     """
     seen: dict[int, Any] = {}
     level = [(held, 1) for held in holders]

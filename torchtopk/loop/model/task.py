@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...datasets import LABEL_KEYS, DatasetInfo, label_of
 from ...scoring.criterion import Criterion, LossSums
-from ...scoring.inputs import PADDING, Labels, as_tensor, forward_hint, read_outputs
+from ...scoring.inputs import NO_LABEL, PADDING, Labels, as_tensor, forward_hint, read_outputs
 from ...scoring.metrics import Metric, read_metrics
 from ...scoring.outputs import ScorePicker, is_plain_numbers, logits_in
 from ...scoring.settings import Scoring
@@ -47,6 +47,7 @@ class Task:
     metrics: tuple[Metric, ...]
     ranked_classes: int | None  # how many a Restricted model ranks
     keeps_inputs: bool  # the model gets the dataset's inputs as they are, so save_best may record the preprocessing
+    keeps_outputs: bool  # the outputs that are scored are the model's own, so save_best may record their kind
     keeps_order: bool  # a batch's rows are its samples, in their order and with their labels
     precision: Context = nullcontext  # a framework's, around the forward and the criterion
     takes_device_batches: bool = True  # `move` does not mind a batch that is on the device already
@@ -88,6 +89,7 @@ def task_of(model: nn.Module, options: Options) -> Task:
         metrics=metrics,
         ranked_classes=len(restricted.present) if isinstance(restricted, Restricted) else None,
         keeps_inputs=is_default,
+        keeps_outputs=is_default,
         keeps_order=is_default,
     )
 
@@ -182,7 +184,7 @@ class Forwarded:
     It unpacks as a pair of rows and labels, for callers who want to go on from there.
     """
 
-    model: Any
+    model: Any  # whose very outputs are `given`. None where code of the user's has had them.
     given: Any
     targets: Any
     layout: Layout = Layout()
@@ -326,6 +328,12 @@ class OutputReader:
         return Scored(rows, labels, outputs, layout, batch_loss)
 
     def _settle(self, layout: Layout, first: Outputs) -> Layout:
+        ignored = self._task.scoring.ignore_index
+        if not layout.has_labels and ignored not in (PADDING, NO_LABEL, self._task.criterion.ignore_index):
+            raise ValueError(
+                f"under k=None the targets may be anything, so none is left out; give ignore_index={ignored} to your "
+                "criterion or metrics instead"
+            )
         self._settled[layout] = layout.settled(self._task.model, first)
         return self._settled[layout]
 
@@ -333,7 +341,10 @@ class OutputReader:
         if layout in self._criterion_forms:
             return self._loss_in_form(self._criterion_forms[layout], outputs, size)
         ignored = self._task.criterion.ignore_index
-        forms = layout.criterion_forms(self._call_criterion, outputs, PADDING if ignored is None else ignored)
+        if not self._task.criterion.is_own and ignored is not None and layout.has_labels:
+            forms: list[Form] = [partial(self._rows_as_ranked, layout, ignored)]
+        else:
+            forms = layout.criterion_forms(self._call_criterion, outputs, PADDING if ignored is None else ignored)
         # Outputs from under autocast may reach `track` after the block, where a loss with float32 weights fails.
         is_half = getattr(outputs.scores, "dtype", None) in HALF_PRECISION
         forms += [partial(_in_full_precision, form) for form in forms if is_half]
@@ -347,6 +358,12 @@ class OutputReader:
             self._criterion_forms[layout] = form
             return loss
         raise errors[-1] from errors[0] if len(errors) > 1 else None
+
+    def _rows_as_ranked(self, layout: Layout, ignored: int, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Return the rows for one of torch's cross-entropies, with `ignored` wherever a ranking would leave one out."""
+        rows, labels = layout.to_rows(outputs, self._task.scoring.ignore_index)
+        labels = labels.long()
+        return rows, labels.masked_fill((labels == self._task.scoring.ignore_index) | (labels == PADDING), ignored)
 
     def _loss_in_form(self, form: Form, outputs: Outputs, size: int) -> LossSums:
         given, targets = form(outputs)
@@ -394,7 +411,7 @@ def _run_forward(forward: Forward, model: Any, batch: Any) -> Forwarded:
     if isinstance(returned, Forwarded):
         return returned
     if is_pair(returned):
-        return Forwarded(model, *returned)
+        return Forwarded(None, *returned)
     raise TypeError(
         f"expected forward to return (outputs, targets), got {type(returned).__name__}. "
         + forward_hint("inputs, labels = batch\nreturn model(inputs), labels")

@@ -21,8 +21,8 @@ class ImageFiles(DescribedDataset):
     """A Dataset of unlabelled images, for `predict`.
 
     >>> files = torchtopk.ImageFiles("photos", torchtopk.Recipe(4, 0, 1).transform())
-    >>> len(files.paths), files[0].shape
-    (2, torch.Size([3, 4, 4]))
+    >>> len(files.paths), files[0].shape, files.upright
+    (2, torch.Size([3, 4, 4]), True)
 
     Args:
         paths: An image file or a folder, or several. A folder gives all the images in and below it.
@@ -43,14 +43,23 @@ class ImageFiles(DescribedDataset):
         value_range: ValueRange | None = None,
     ) -> None:
         self.transform = transform
-        recipe = getattr(transform, "recipe", None)
-        self.upright: bool = (recipe is None or recipe.upright) if upright is None else upright
+        self._upright = upright
         self.value_range = value_range
         self.paths: list[str] = []
         for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
             if not path.exists():
                 raise FileNotFoundError(f"expected an image or a folder, but {path} does not exist")
             self.paths += [str(path / name) for name in images_in(Folder(path))] if path.is_dir() else [str(path)]
+
+    @property
+    def upright(self) -> bool:
+        """Whether EXIF rotation is applied: as you said, or else as the Recipe of the present `transform` says."""
+        recipe = getattr(self.transform, "recipe", None)
+        return (recipe is None or recipe.upright) if self._upright is None else self._upright
+
+    @upright.setter
+    def upright(self, upright: bool) -> None:
+        self._upright = upright
 
     def __len__(self) -> int:
         return len(self.paths)
