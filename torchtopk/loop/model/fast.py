@@ -127,7 +127,7 @@ class _Trial:
         return not numbers or numbers * self._length >= _FEWEST_NUMBERS  # an object of the user's hides its size
 
     def _read_ahead(self, samples: int) -> None:
-        """Read batches until there are so many samples. Do it here, since a trial swallows errors, and the data's too."""
+        """Read batches until there are so many samples. Inside a trial, an error in the data would be swallowed."""
         missing = samples - samples_in(self._head[0])
         while missing > 0:
             if self._plain.may_be_refilled:
