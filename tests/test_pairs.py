@@ -12,6 +12,7 @@ from torchvision.datasets import ImageFolder
 
 import torchtopk
 from torchtopk import ImageSet, Recipe, Restricted, Validator, next_token, per_position, predict, validate
+from torchtopk.loop.data.source import Timing
 
 RECIPE = Recipe(8, 0, 1)
 
@@ -110,3 +111,12 @@ def test_a_split_with_a_transform_keeps_the_class_names_and_follows_its_recipe(t
     images = ImageSet(save_images(tmp_path, ["a/0.png", "a/1.png"]))
     train, val = torchtopk.split(images, 0.5, transform=RECIPE.changed(upright=False).transform())
     assert train.dataset.upright and not val.dataset.upright
+
+
+@pytest.mark.parametrize(("room", "is_advised"), [(1 << 30, False), (1, True)])
+def test_a_cache_is_advised_only_where_the_pixels_are_not_kept_already(tmp_path, monkeypatch, capsys, room, is_advised):
+    monkeypatch.setattr("torchtopk.loop.data.source.Clock.read", lambda clock: Timing(1.0, 0.9))
+    monkeypatch.setattr("torchtopk.loop.data.cache._AUTO_SIZE", room)
+    validator = Validator(colour_model(), ImageFolder(save_images(tmp_path, ["a/0.png"]), RECIPE.transform()))
+    validator.run(), validator.run()
+    assert ("cache=True" in capsys.readouterr().err) == is_advised

@@ -318,6 +318,13 @@ def test_one_wrong_sample_does_not_make_the_weakest_class_or_group(show):
     assert "The weakest group is 2 (366 of 600 right, 61%)." in texts(page, "#findings li")
 
 
+def test_beating_the_baseline_is_judged_by_group(show):
+    result, _ = of_counts((40, 20), (40, 20))
+    patients = torch.arange(120) // 20
+    assert "model beats" in show(result).inner_text("#findings")
+    assert "not clearly better" in show(result, groups=patients).inner_text("#findings")
+
+
 def test_groups_that_differ_by_chance_are_not_called_weak(show):
     page = show(score(*noisy(4000)), groups=torch.arange(4000) % 200)
     assert "no group to be clearly weaker" in page.inner_text("#findings")

@@ -22,6 +22,7 @@ from ..loader_kinds import dataset_in
 from ..processes import rank, world_size
 from ..scoring import remarks
 from ..scoring.criterion import LossSums
+from ..scoring.inputs import classes_among
 from ..scoring.remarks import Seen
 from ..scoring.result import Result
 from ..scoring.rows import Column, Rows
@@ -65,7 +66,7 @@ class Totals(Generic[Kept]):
             size = samples_in(scored.outputs.targets, scored.outputs.given)
         if self._unranked is None:
             rows, classes = self._scorer.update(scored.rows, scored.labels)
-            count, width = rows.shape[0], max(2, rows.shape[1])
+            count, width = rows.shape[0], classes_among(rows.shape[1])
         else:
             count, width = size or 0, 0
             self._unranked.rows += count

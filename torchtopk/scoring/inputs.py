@@ -100,6 +100,11 @@ def read_outputs(outputs: Any, labels: Any) -> Tensor:
     )
 
 
+def classes_among(outputs: int) -> int:
+    """Return how many classes a sample's outputs are for. One output is for two."""
+    return max(2, outputs)
+
+
 def is_row_a_sample(outputs: Tensor, labels: Any) -> bool:
     """Whether there is one row and one label for each sample, as for outputs shaped (N, 1, C) or (N, C, 1, 1)."""
     has_one_row = 0 < outputs.shape[1:].numel() == max(outputs.shape[1:])

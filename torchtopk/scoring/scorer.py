@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .inputs import Labels, as_two_classes, beside, has_float64, read_outputs
+from .inputs import Labels, as_two_classes, beside, classes_among, has_float64, read_outputs
 from .ranking import numbers_sorted
 from .rows import Rows
 from .scores import Scores, score
@@ -45,7 +45,7 @@ class Scorer(Generic[Kept]):
     def update(self, outputs: Any, targets: Any) -> tuple[Tensor, Tensor]:
         """Add a batch, without waiting for a device. Return it as it was read: a row and a class for each sample."""
         rows = read_outputs(outputs, targets)
-        count, width = rows.shape[0], max(2, rows.shape[1])
+        count, width = rows.shape[0], classes_among(rows.shape[1])
         common_width(self._width, width)
         classes = self._labels.read(targets, count, width)
         scores = self._from_one_output(rows) if rows.shape[1] == 1 else rows

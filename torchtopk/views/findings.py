@@ -24,9 +24,12 @@ def cautions(result: Result, name: Namer) -> list[str]:
     return list(remarks.values())
 
 
-def findings(result: Result, classes: Standings, name: Namer, groups: Standings, group_name: Namer) -> list[str]:
+def findings(
+    result: Result, lowest: float, classes: Standings, name: Namer, groups: Standings, group_name: Namer
+) -> list[str]:
+    """Return the sentences. `lowest` is the low end of top-1 accuracy's interval."""
     sentences = [
-        _against_baseline(result, name),
+        _against_baseline(result, lowest, name),
         _weakest(result, classes, name, "class", "classes"),
         _commonest_confusion(result, name),
         _weakest(result, groups, group_name, "group", "groups"),
@@ -40,12 +43,12 @@ def _mismatch(result: Result, name: Namer) -> str:
     return f"Labels and outputs look misaligned in {len(pairs):,} classes: {shown}. Check the class order first."
 
 
-def _against_baseline(result: Result, name: Namer) -> str:
+def _against_baseline(result: Result, lowest: float, name: Namer) -> str:
     accuracy, commonest = result.accuracy_at(1), name(int(result._counts.support.argmax()))
     always = f"always answering {commonest} ({result.baseline:.1%})"
     if accuracy <= result.baseline:
         return f"At {accuracy:.1%}, the model is no better than {always}."
-    if result.interval(1)[0] <= result.baseline:
+    if lowest <= result.baseline:
         return f"At {accuracy:.1%}, the model is not clearly better than {always}."
     return f"At {accuracy:.1%}, the model beats {always}."
 

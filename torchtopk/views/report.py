@@ -101,14 +101,16 @@ def write_report(
     }
     data["looks"] = {} if dataset is None else looks_that_fit(dataset, pictured_first, _room_beside(data))
 
+    interval_groups = groups if len(group_names) > 1 else None
+    lowest, _ = result.interval(1, groups=interval_groups)
     page = _template().render(
         result=result,
         data=data,
         name=name,
         about=about or {},
         cautions=cautions(result, name),
-        findings=findings(result, by_class, name, by_group, shown_groups.__getitem__),
-        interval_groups=groups if len(group_names) > 1 else None,
+        findings=findings(result, lowest, by_class, name, by_group, shown_groups.__getitem__),
+        interval_groups=interval_groups,
         matrix=confusion_matrix(result).tolist() if result.num_classes <= MATRIX_CLASSES else None,
         leaks=leaks.describe(result, examples=False) if leaks else None,
         areas=_areas(result),

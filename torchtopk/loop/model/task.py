@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ...datasets import LABEL_KEYS, DatasetInfo, label_of
 from ...scoring.criterion import Criterion, LossSums
-from ...scoring.inputs import NO_LABEL, PADDING, Labels, as_tensor, forward_hint, read_outputs
+from ...scoring.inputs import NO_LABEL, PADDING, Labels, as_tensor, classes_among, forward_hint, read_outputs
 from ...scoring.metrics import Metric, read_metrics
 from ...scoring.outputs import ScorePicker, is_plain_numbers, logits_in
 from ...scoring.settings import Scoring
@@ -151,7 +151,7 @@ class Layout:
         """Return the rows, or one number a sample if there is one output, with each label as a class index."""
         rows, labels = self.to_rows(outputs, ignore_index)
         rows = read_outputs(rows, labels)
-        return rows.squeeze(1), Labels(ignore_index).read(labels, len(rows), max(2, rows.shape[1]))
+        return rows.squeeze(1), Labels(ignore_index).read(labels, len(rows), classes_among(rows.shape[1]))
 
 
 @dataclass(frozen=True)
@@ -298,7 +298,7 @@ class Step:
     def _check_classes(self, rows: Tensor) -> None:
         if rows.ndim == 2:
             for check in self.info.checks:
-                check(max(2, rows.shape[1]))  # one output a sample is for two classes
+                check(classes_among(rows.shape[1]))
 
 
 class OutputReader:

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from ...files import StrPath
 from ...recipes import Recipe
-from ...scoring.inputs import ask_about_one_output
+from ...scoring.inputs import ask_about_one_output, classes_among
 from ...scoring.outputs import ScorePicker
 from ..images.image_files import Transform
 from ..images.image_set import ImageSet
@@ -109,7 +109,7 @@ class Model:
             raise ValueError(f"expected the model to give a score for each class, got shape {tuple(scores.shape)}")
         if scores.numel() == 1 and self.output_kind is None:
             raise ask_about_one_output()
-        return max(2, scores.numel())
+        return classes_among(scores.numel())
 
 
 @contextmanager
