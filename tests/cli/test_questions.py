@@ -183,17 +183,22 @@ def test_numbers_in_another_order_stop_the_command(ask, tmp_path, output_of):
     assert f"1 is output {output_of(1)}, not 1" in ask.message
 
 
-def test_a_thousand_way_head_trained_on_a_few_folders(ask, top1):
-    ids, model = ["n02102040", "n02979186", "n03000684"], models.squeezenet1_1()
-    for output, name in enumerate(ids):
-        for copy in range(8):
+def squeezenet_trained_on(names, copies):
+    """Save a folder for each of three colours, and a thousand-way model that gives them its first three outputs."""
+    model = models.squeezenet1_1()
+    for output, name in enumerate(names):
+        for copy in range(copies):
             save(f"val/{name}/{copy}.png", Image.new("RGB", (8, 8), tuple(255 * (output == one) for one in range(3))))
-    # Each colour passes through every layer in a channel of its own, to the first three outputs.
+    # Each colour passes through every layer in a channel of its own.
     for layer in (one for one in model.modules() if isinstance(one, nn.Conv2d)):
         layer.weight.data.zero_(), layer.bias.data.zero_()
         layer.weight.data[:3, :3, 0, 0] = torch.eye(3)
     torch.save(model.state_dict(), "c.pt")
-    offered = ask("eval", "c.pt", "--model", "squeezenet1_1", "--size", 64, "--data", "val")
+    return ["eval", "c.pt", "--model", "squeezenet1_1", "--size", 64, "--data", "val"]
+
+
+def test_a_thousand_way_head_trained_on_a_few_folders(ask, top1):
+    offered = ask(*squeezenet_trained_on(["n02102040", "n02979186", "n03000684"], copies=8))
     assert top1(*offered("the order that the outputs show")) == 1
 
 
@@ -414,15 +419,7 @@ def test_a_rows_number_that_was_taken_for_its_label(ask, top1, tmp_path):
 
 
 def test_a_thousand_way_head_on_a_few_samples_of_folders_that_imagenet_has_too(ask, top1):
-    model = models.squeezenet1_1()
-    for output, name in enumerate(["banana", "lemon", "orange"]):
-        for copy in range(2):
-            save(f"val/{name}/{copy}.png", Image.new("RGB", (8, 8), tuple(255 * (output == one) for one in range(3))))
-    for layer in (one for one in model.modules() if isinstance(one, nn.Conv2d)):
-        layer.weight.data.zero_(), layer.bias.data.zero_()
-        layer.weight.data[:3, :3, 0, 0] = torch.eye(3)
-    torch.save(model.state_dict(), "c.pt")
-    offered = ask("eval", "c.pt", "--model", "squeezenet1_1", "--size", 64, "--data", "val")
+    offered = ask(*squeezenet_trained_on(["banana", "lemon", "orange"], copies=2))
     assert "training kept the preprocessing" in ask.message
     assert (top1(*offered("as ImageFolder does")), top1(*offered("only if that is right"))) == (1, 0)
 

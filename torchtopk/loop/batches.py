@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..datasets import LABEL_KEYS, label_of
+from ..loader_kinds import is_instance
 from ..scoring.inputs import has_float64
+from ..scoring.samples import Numbers
 
-Numbers = NDArray[np.int64]
 CPU = torch.device("cpu")
 HALF_PRECISION = torch.float16, torch.bfloat16
 
@@ -125,6 +126,11 @@ def in_float32(outputs: Any) -> Any:
         return leaf.float() if isinstance(leaf, Tensor) and leaf.dtype in HALF_PRECISION else leaf
 
     return map_leaves(widen, outputs)
+
+
+def is_key_value_cache(leaf: Any) -> bool:
+    """Whether it is the cache that a transformers model returns beside its scores."""
+    return is_instance(leaf, "transformers.cache_utils", "Cache")
 
 
 def is_pair(batch: Any) -> bool:

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..loader_kinds import is_instance
 from ..processes import world_size
 from ..scoring.inputs import NO_LABEL, PADDING, beside, padding_for
 from ..scoring.metrics import Metric, check_names
 from ..scoring.result import FOR_TWO_CLASSES
+from ..scoring.samples import Numbers
 from .batches import (
     CPU,
-    Numbers,
     UnevenShapes,
     concatenated,
     copy_batch,
     count_bytes,
     in_float32,
+    is_key_value_cache,
     leaves,
     map_leaves,
     samples_in,
@@ -279,7 +279,7 @@ def _copied(outputs: Outputs, device: torch.device | None = None) -> Outputs:
     copies: dict[int, Tensor] = {}
 
     def copy_of(leaf: Any) -> Any:
-        if is_instance(leaf, "transformers.cache_utils", "Cache"):  # many times the size of the scores
+        if is_key_value_cache(leaf):  # many times the size of the scores
             return None
         if not isinstance(leaf, Tensor):
             return to_device(copy.deepcopy(leaf), device)

@@ -26,14 +26,13 @@ from ..scoring.inputs import classes_among
 from ..scoring.remarks import Seen
 from ..scoring.result import Result
 from ..scoring.rows import Column, Rows
-from ..scoring.samples import Count, Counts, Samples
+from ..scoring.samples import Count, Counts, Numbers, Samples
 from ..scoring.scorer import Kept, Scorer
 from ..scoring.statistics import relabel
 from ..scoring.sums import ClassSums, Unranked
 from .batches import (
     Batch,
     Coverage,
-    Numbers,
     class_indices,
     count_samples,
     input_shape_of,

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Numbers = NDArray[np.int64]
+from .samples import Numbers
 
 
 class Groups(NamedTuple):

@@ -6,9 +6,8 @@ Half of each class's samples propose a one-to-one relabelling, and the other hal
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .samples import Samples
+from .samples import Numbers, Samples
 from .statistics import binomial_tail
 
 _FALSE_ALARMS = 1e-3  # at most, even if a relabelling is proposed
@@ -18,7 +17,6 @@ _LEAST_ACCURACY = 1 / 3  # of the relabelled classes
 _LEAST_MOVED = 1 / 4  # of the classes, for a relabelling that has no telling shape
 _STANDARD_ERRORS = 3
 
-Numbers = NDArray[np.int64]
 Moves = dict[int, int]  # label → output
 
 

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+Numbers = NDArray[np.int64]
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
@@ -102,9 +104,9 @@ class Samples:
 class Counts:
     """Sums over the samples. The arrays have an entry for each class."""
 
-    support: NDArray[np.int64]  # samples of the class
-    predicted: NDArray[np.int64]  # samples whose best class it is
-    hits: dict[int, NDArray[np.int64]]  # by k, with 1 always among them
+    support: Numbers  # samples of the class
+    predicted: Numbers  # samples whose best class it is
+    hits: dict[int, Numbers]  # by k, with 1 always among them
     loss: float  # summed over all samples
     invalid: int
 

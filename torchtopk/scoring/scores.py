@@ -14,7 +14,7 @@ from .inputs import can_read
 from .ranking import best_classes
 
 KINDS = ("logits", "log_probs", "probs")
-_CACHE_BLOCK = 1 << 19
+_CACHE_BLOCK = 1 << 19  # scores at a time on the CPU
 _DEVICE_BLOCK = 3 << 24  # 192 MiB in float32
 _SUM_TOLERANCE = 0.01  # how far from 1 probabilities may sum; bfloat16 rounding alone gives 0.004
 _LOWEST_LOG_PROBABILITY = -100  # as in BCELoss, so that a saturated sigmoid or softmax has a finite loss

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from ..datasets import class_labels, describe, label_of, listed_labels, map_parts
-from ..scoring.groups import Numbers, find_groups
+from ..scoring.groups import find_groups
+from ..scoring.samples import Numbers
 
 Transform = Callable[[Any], Any]
 
@@ -125,7 +126,7 @@ def _choose_groups(classes: Numbers, group_of_item: Numbers, fraction: float) ->
     return sorted(chosen)
 
 
-def _shares(sizes: NDArray[np.int64], fraction: float) -> NDArray[np.int64]:
+def _shares(sizes: Numbers, fraction: float) -> Numbers:
     """Return how many of each class to hold out: by largest remainder, but neither none nor all."""
     shares = np.minimum(np.floor(sizes * fraction).clip(min=1), sizes - 1).astype(np.int64)
     owed = np.where(shares < sizes - 1, sizes * fraction - shares, 0)

@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..scoring.result import Result
+from ..scoring.samples import Numbers
 from .pictures import appearance
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Numbers = NDArray[np.int64]
 
 CARDS_A_PAGE = 24
 PICTURE_SIDE = 128

@@ -13,6 +13,7 @@ from ..scoring import wording
 from ..scoring.binary import Curve
 from ..scoring.groups import Groups, find_groups
 from ..scoring.result import Result
+from ..scoring.samples import Numbers
 from ..scoring.statistics import wilson
 from ..scoring.table import printable
 from ..scoring.thresholds import Threshold, class_curve
@@ -21,7 +22,6 @@ from .curves import plot_calibration, plot_kept, plot_roc, thinned
 from .findings import cautions, findings
 from .mistakes import (
     CARDS_A_PAGE,
-    Numbers,
     as_unicode,
     data_url,
     look_of,
@@ -83,7 +83,7 @@ def write_report(
     name = names.shortened(_LONGEST_NAME)
     found = None if groups is None else find_groups(result.samples.index, groups, result._size)
     group_names = [] if found is None else [as_unicode(str(key)) for key in found.keys]
-    shown_groups = told_apart(group_names, _LONGEST_NAME)
+    group_lists = _name_lists(group_names)
     by_class = standings.of_classes(result)
     by_group = Standings([], []) if found is None else standings.of_groups(result, found)
 
@@ -91,7 +91,7 @@ def write_report(
     data = {
         "cardsAPage": CARDS_A_PAGE,
         "classNames": _name_lists([as_unicode(one) for one in names.listed]),
-        "groupNames": _name_lists(group_names),
+        "groupNames": group_lists,
         "classes": _standing_list(by_class),
         "groups": _standing_list(by_group),
         "confusions": _confusion_list(result),
@@ -109,7 +109,7 @@ def write_report(
         name=name,
         about=about or {},
         cautions=cautions(result, name),
-        findings=findings(result, lowest, by_class, name, by_group, shown_groups.__getitem__),
+        findings=findings(result, lowest, by_class, name, by_group, group_lists["shown"].__getitem__),
         interval_groups=interval_groups,
         matrix=confusion_matrix(result).tolist() if result.num_classes <= MATRIX_CLASSES else None,
         leaks=leaks.describe(result, examples=False) if leaks else None,

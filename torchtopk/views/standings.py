@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..scoring.groups import Groups
 from ..scoring.result import Result
+from ..scoring.samples import Numbers
 from ..scoring.statistics import Z95, wilson
 
 
@@ -23,7 +24,7 @@ class Standings(NamedTuple):
     rows: list[Standing]  # the weakest first
     titles: list[str]
 
-    def places_of(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    def places_of(self, keys: Numbers) -> Numbers:
         """Return the row that each of these keys has."""
         listed = np.array([row.key for row in self.rows])
         order = listed.argsort()

@@ -27,12 +27,12 @@ from torch.utils.data import (
 from ...datasets import label_of, map_parts, spread
 from ...loader_kinds import Loader
 from ...scoring.rows import check_size
+from ...scoring.samples import Numbers
 from ...torch_internals import persistent_workers_of
 from ..batches import (
     Batch,
     Batches,
     Coverage,
-    Numbers,
     at_most,
     class_indices,
     count_bytes,

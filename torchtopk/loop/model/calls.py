@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...loader_kinds import is_instance
-from ..batches import leaves
+from ..batches import is_key_value_cache, leaves
 from .task import Forwarded, Step
 
 FEWEST_TOKENS = 2  # that a text is cut to
@@ -131,7 +130,7 @@ class StandIn(nn.Module):
 
 def tables_in(given: Any) -> Tables:
     """Return the leaves of a model's outputs, with None for a cache of keys and values, which nothing here reads."""
-    found = [None if is_instance(leaf, "transformers.cache_utils", "Cache") else leaf for leaf in leaves(given)]
+    found = [None if is_key_value_cache(leaf) else leaf for leaf in leaves(given)]
     if not all(leaf is None or _rows_of(leaf) for leaf in found):
         raise TypeError("the model's outputs hold more than a row for each sample; pass fast=False")
     return found

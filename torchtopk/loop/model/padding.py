@@ -41,7 +41,10 @@ def holds_for(model: nn.Module, call: Call, cut: Cut) -> bool:
 
 
 def _try_cutting(model: nn.Module, call: Call, length: int, is_left: bool) -> Cut | None:
-    """Run the call outside autocast, whose rounding would hide a small effect of the padding."""
+    """Return how to cut the call to that length, or None if its outputs then change.
+
+    It runs outside autocast, whose rounding would hide a small effect of the padding.
+    """
     rows = list(range(call.rows))
     with suppress(Exception), torch.autocast("cpu", enabled=False):  # the model may refuse texts so short
         expected = copy_batch(tables_in(call.part(rows, call.width, is_left).through(model)))
